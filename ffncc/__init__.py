@@ -1,0 +1,38 @@
+"""ffncc: a graph compiler for the transformer feed-forward block."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ffncc.errors import AccuracyError, Error, InputError, ShapeError, UnsupportedError
+
+if TYPE_CHECKING:
+    from ffncc.artifact import load_compiled as load_compiled
+    from ffncc.compiler import compile as compile
+    from ffncc.export import export_onnx as export_onnx
+    from ffncc.frontends import load as load
+    from ffncc.pytorch import accelerate as accelerate
+    from ffncc.verification import verify as verify
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that running a saved block needs none of the compiler's dependencies.
+_HOMES = {
+    "accelerate": "ffncc.pytorch",
+    "compile": "ffncc.compiler",
+    "export_onnx": "ffncc.export",
+    "load": "ffncc.frontends",
+    "load_compiled": "ffncc.artifact",
+    "verify": "ffncc.verification",
+}
+
+__all__ = ["AccuracyError", "Error", "InputError", "ShapeError", "UnsupportedError"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ffncc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_HOMES]

@@ -1,0 +1,1 @@
+"""Frontends: a spec, a checkpoint or an ONNX file becomes a graph."""

@@ -1,0 +1,48 @@
+"""The intermediate representation."""
+
+from ffncc.ir.fused import Fused
+from ffncc.ir.graph import Graph
+from ffncc.ir.nodes import (
+    Activation,
+    Bias,
+    Clip,
+    Combine,
+    Dispatch,
+    Input,
+    MatMul,
+    Multiply,
+    Node,
+    Norm,
+    Quantize,
+    Residual,
+    Route,
+    Scale,
+)
+from ffncc.ir.precision import BFLOAT16, Array, Format, Precision
+from ffncc.ir.routing import Routing
+from ffncc.ir.weights import Weight
+
+__all__ = [
+    "BFLOAT16",
+    "Activation",
+    "Array",
+    "Bias",
+    "Clip",
+    "Combine",
+    "Dispatch",
+    "Format",
+    "Fused",
+    "Graph",
+    "Input",
+    "MatMul",
+    "Multiply",
+    "Node",
+    "Norm",
+    "Precision",
+    "Quantize",
+    "Residual",
+    "Route",
+    "Routing",
+    "Scale",
+    "Weight",
+]

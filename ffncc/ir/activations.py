@@ -1,0 +1,180 @@
+"""What each activation means, and the formulas by which backends compute it in float32.
+
+A formula is written once, over `Ops`. Each backend supplies those few operations in its own terms.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ffncc.errors import InputError
+from ffncc.ir.precision import Array
+
+QUICK_GELU_SLOPE = 1.702  # Hendrycks and Gimpel 2016, arXiv:1606.08415
+LOG2_E = 1 / math.log(2)
+
+# A backend's own number: an array, a vector register, an ONNX value. It has + - * / with its own kind.
+Value = Any
+
+
+class Ops(Protocol):
+    """Elementwise float32 operations."""
+
+    def constant(self, value: float) -> Value: ...
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value: ...
+
+    def abs(self, x: Value) -> Value: ...
+
+    def at_least(self, x: Value, floor: float) -> Value:
+        """max(x, floor); NaN stays NaN."""
+
+    def at_most(self, x: Value, ceiling: float) -> Value:
+        """min(x, ceiling); NaN stays NaN."""
+
+    def exp2(self, x: Value) -> Value:
+        """2^x within 2 ulp, for finite x <= 0 or NaN. It may be 0 below -125, and is 0 below -151."""
+
+    def if_negative(self, x: Value, then: Value, otherwise: Value) -> Value: ...
+
+    def share(self, x: Value) -> Value:
+        """`x`, computed once however often it is used."""
+
+
+Formula = Callable[[Ops, Value], Value]
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to compute `function`. `cost` counts vector instructions."""
+
+    name: str
+    function: str
+    formula: Formula
+    cost: int
+
+
+def polynomial(ops: Ops, x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule, from the highest power down."""
+    total = ops.constant(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = ops.fma(total, x, ops.constant(coefficient))
+    return total
+
+
+def _sigmoid64(x: Array) -> Array:
+    return np.asarray(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))))
+
+
+def _normal_cdf64(x: Array) -> Array:
+    tails = map(math.erfc, (x / -math.sqrt(2)).ravel().tolist())
+    return np.fromiter(tails, np.float64, x.size).reshape(x.shape) / 2
+
+
+def _gated64(x: Array, gate: Array) -> Array:
+    """x * gate, with the limit 0 at x = -inf."""
+    return np.where(gate == 0, 0, x) * gate
+
+
+_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+# The meaning of each function in float64. The second argument is quick_gelu's slope.
+FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {
+    "identity": lambda x, _: x,
+    "relu": lambda x, _: np.maximum(x, 0),
+    "relu2": lambda x, _: np.maximum(x, 0) ** 2,
+    "gelu": lambda x, _: _gated64(x, _normal_cdf64(x)),
+    # (1 + tanh(z)) / 2 = sigmoid(2z), which does not cancel for negative z.
+    "gelu_tanh": lambda x, _: _gated64(x, _sigmoid64(2 * _TANH_SCALE * (x + _TANH_CUBIC * x**3))),
+    "quick_gelu": lambda x, slope: _gated64(x, _sigmoid64(slope * x)),
+    "silu": lambda x, _: _gated64(x, _sigmoid64(x)),
+    "sigmoid": lambda x, _: _sigmoid64(x),
+}
+
+# Past this power of two every float32 is 0, so a tail needs no larger argument.
+_UNDERFLOW = 160.0
+
+
+def _times_sigmoid(ops: Ops, x: Value, size: Value, exponent: Value) -> Value:
+    """x * sigmoid(z) for an odd z(x), given |x| and -|z| log2(e): relu(x) - |x| sigmoid(-|z|)."""
+    tail = ops.share(ops.exp2(exponent))
+    return ops.at_least(x, 0) - size * tail / (tail + ops.constant(1))
+
+
+def _swish(slope: float) -> Formula:
+    def formula(ops: Ops, x: Value) -> Value:
+        size = ops.share(ops.at_most(ops.abs(x), _UNDERFLOW / (slope * LOG2_E)))
+        return _times_sigmoid(ops, x, size, size * ops.constant(-slope * LOG2_E))
+
+    return formula
+
+
+def _sigmoid(ops: Ops, x: Value) -> Value:
+    tail = ops.share(ops.exp2(ops.at_most(ops.abs(x), _UNDERFLOW) * ops.constant(-LOG2_E)))
+    return ops.if_negative(x, tail, ops.constant(1)) / (tail + ops.constant(1))
+
+
+def _relu2(ops: Ops, x: Value) -> Value:
+    positive = ops.share(ops.at_least(x, 0))
+    return positive * positive
+
+
+def _gelu_tanh(ops: Ops, x: Value) -> Value:
+    size = ops.share(ops.at_most(ops.abs(x), 12))
+    factor = -2 * _TANH_SCALE * LOG2_E
+    return _times_sigmoid(ops, x, size, size * polynomial(ops, size * size, [factor * _TANH_CUBIC, factor]))
+
+
+def _gelu_erf(ops: Ops, x: Value) -> Value:
+    size = ops.share(ops.at_most(ops.abs(x), 15))
+    t = ops.share(ops.constant(1) / ops.fma(size, ops.constant(0.3), ops.constant(1)))
+    series = polynomial(
+        ops,
+        t,
+        [
+            0.0044809162,
+            0.015431322,
+            -0.11859792,
+            0.165886823,
+            -0.028260034,
+            0.118785995,
+            0.102154926,
+            0.120474164,
+            0.119643852,
+        ],
+    )
+    return ops.at_least(x, 0) - size * t * series * ops.exp2(size * size * ops.constant(-LOG2_E / 2))
+
+
+# The first form of a function is its most accurate.
+FORMS = {
+    form.name: form
+    for form in (Form("erf", "gelu", _gelu_erf, 28), Form("tanh", "gelu_tanh", _gelu_tanh, 22))
+}
+
+_FORMULAS: dict[str, Formula] = {
+    "identity": lambda _, x: x,
+    "relu": lambda ops, x: ops.at_least(x, 0),
+    "relu2": _relu2,
+    "silu": _swish(1),
+    "sigmoid": _sigmoid,
+}
+
+
+def find_form(function: str, name: str | None) -> Form | None:
+    """The GELU form that `name` stands for, or the most accurate one. Other functions have none."""
+    if name is None:
+        return next((form for form in FORMS.values() if form.function == function), None)
+    if name not in FORMS or function in _FORMULAS:
+        raise InputError(f"{name!r} is not a form of {function}; the GELU forms are: {', '.join(FORMS)}")
+    return FORMS[name]
+
+
+def activate(ops: Ops, x: Value, function: str, form: str | None, slope: float) -> Value:
+    """An activation node's value, in a backend's own terms."""
+    chosen = find_form(function, form)
+    formula = chosen.formula if chosen else _swish(slope) if function == "quick_gelu" else _FORMULAS[function]
+    return formula(ops, ops.share(x))

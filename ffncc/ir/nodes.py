@@ -1,0 +1,269 @@
+"""The primitive nodes. Each is frozen, checks itself, and has one row of `width` numbers per token.
+
+The token count is symbolic: no node knows it. Between `Dispatch` and `Combine` a token has one row
+for each expert that it chose, and a node's `route` says whose choice that was.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from ffncc.errors import InputError, ShapeError
+from ffncc.ir.activations import FUNCTIONS, QUICK_GELU_SLOPE, find_form
+from ffncc.ir.precision import Format
+from ffncc.ir.routing import Routing
+from ffncc.ir.weights import Weight
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """Nodes compare by identity: two equal-looking nodes are two values."""
+
+    def __repr__(self) -> str:
+        return f"<{self.op} of width {self.width}>"
+
+    def arguments(self) -> Iterator[tuple[str, object]]:
+        return ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+
+    @property
+    def op(self) -> str:
+        return type(self).__name__.lower()
+
+    @cached_property
+    def inputs(self) -> tuple["Node", ...]:
+        return tuple(value for _, value in self.arguments() if isinstance(value, Node))
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(value for _, value in self.arguments() if isinstance(value, Weight))
+
+    @cached_property
+    def width(self) -> int:
+        return self.inputs[0].width
+
+    @cached_property
+    def route(self) -> "Route | None":
+        return self.inputs[0].route if self.inputs else None
+
+    def with_inputs(self, replacement: Callable[["Node"], "Node"]) -> "Node":
+        """This node reading `replacement(input)` for each input; itself if none changes."""
+        changes = {name: replacement(value) for name, value in self.arguments() if isinstance(value, Node)}
+        same = all(new is getattr(self, name) for name, new in changes.items())
+        return self if same else dataclasses.replace(self, **changes)
+
+
+def _check_shape(weight: Weight, shape: tuple[int, ...], route: "Route | None", role: str) -> None:
+    expected = (route.experts, *shape) if route else shape
+    if weight.shape != expected:
+        raise ShapeError(f"{weight.name}: has shape {weight.shape}; expected {expected} for {role}")
+
+
+def _check_rows(op: str, a: Node, b: Node, widths: tuple[int, ...]) -> None:
+    if b.width not in widths:
+        raise ShapeError(f"{op}: the operands have widths {a.width} and {b.width}; they must agree")
+    if a.route is not b.route:
+        raise ShapeError(f"{op}: the operands belong to different experts")
+
+
+def _check_per_token(op: str, x: Node) -> None:
+    if x.route:
+        raise ShapeError(f"{op}: cannot stand between a dispatch and its combine")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    name: Literal["x", "residual"]
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.name not in ("x", "residual") or self.size < 1:
+            raise ShapeError(f"input {self.name!r}: must be x or residual, of width at least 1")
+
+    @cached_property
+    def width(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MatMul(Node):
+    """x @ wᵀ, with each row's own expert's matrix where x is dispatched."""
+
+    x: Node
+    w: Weight
+
+    def __post_init__(self) -> None:
+        axes = ("experts", "out", "in") if self.route else ("out", "in")
+        role = f"a matrix stored as ({', '.join(axes)})"
+        if len(self.w.shape) != len(axes):
+            raise ShapeError(f"{self.w.name}: has shape {self.w.shape}; expected {role}")
+        transposed = self.w.shape[-2] == self.x.width
+        out = self.w.shape[-1] if transposed and self.w.shape[-1] != self.x.width else self.w.shape[-2]
+        _check_shape(self.w, (out, self.x.width), self.route, role + ("; transpose it" if transposed else ""))
+
+    @cached_property
+    def width(self) -> int:
+        return self.w.shape[-2]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bias(Node):
+    x: Node
+    b: Weight
+
+    def __post_init__(self) -> None:
+        _check_shape(self.b, (self.width,), self.route, "a bias")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Node):
+    """One factor for each channel."""
+
+    x: Node
+    s: Weight
+
+    def __post_init__(self) -> None:
+        _check_shape(self.s, (self.width,), self.route, "a scale")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activation(Node):
+    """`function` exactly, or the approximation of it that `form` names. `slope` is quick_gelu's."""
+
+    x: Node
+    function: str
+    form: str | None = None
+    slope: float = QUICK_GELU_SLOPE
+
+    def __post_init__(self) -> None:
+        if self.function not in FUNCTIONS:
+            raise InputError(f"activation is {self.function!r}; set it to one of: {', '.join(FUNCTIONS)}")
+        if not 0 < self.slope < math.inf:
+            raise InputError(f"activation slope is {self.slope}; it must be positive")
+        find_form(self.function, self.form)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clip(Node):
+    x: Node
+    low: float | None
+    high: float
+
+    def __post_init__(self) -> None:
+        if not -math.inf < (self.high if self.low is None else self.low) <= self.high < math.inf:
+            raise InputError(f"clip: the limits {self.low} and {self.high} must be finite and in order")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Multiply(Node):
+    """The gate. `by` has the width of `x`, or width 1 to scale a whole row."""
+
+    x: Node
+    by: Node
+
+    def __post_init__(self) -> None:
+        _check_rows(self.op, self.x, self.by, (self.x.width, 1))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Residual(Node):
+    """x + skip."""
+
+    x: Node
+    skip: Node
+
+    def __post_init__(self) -> None:
+        _check_rows(self.op, self.x, self.skip, (self.x.width,))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Norm(Node):
+    """x / sqrt(mean(x²) + eps) * scale + bias, after subtracting the mean if `kind` is layer.
+
+    With `unit_offset` the factor is 1 + scale.
+    """
+
+    x: Node
+    kind: Literal["layer", "rms"]
+    eps: float
+    scale: Weight | None = None
+    bias: Weight | None = None
+    unit_offset: bool = False
+
+    def __post_init__(self) -> None:
+        _check_per_token(self.op, self.x)
+        if self.kind not in ("layer", "rms") or not 0 <= self.eps < math.inf:
+            raise InputError(f"norm: kind is {self.kind!r}, eps {self.eps}; use layer or rms, and eps >= 0")
+        for weight in self.weights:
+            _check_shape(weight, (self.width,), None, "a norm")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantize(Node):
+    """Each row rounded to `format`, for the matmuls that read it."""
+
+    x: Node
+    format: Format
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Node):
+    """The numbers of the experts that each token chooses."""
+
+    logits: Node
+    rule: Routing
+    bias: Weight | None = None
+
+    def __post_init__(self) -> None:
+        _check_per_token(self.op, self.logits)
+        self.rule.validate(self.experts)
+        if self.bias:
+            _check_shape(self.bias, (self.experts,), None, "a routing bias")
+
+    @property
+    def experts(self) -> int:
+        return self.logits.width
+
+    @cached_property
+    def width(self) -> int:
+        return self.rule.top_k
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dispatch(Node):
+    """A copy of each token for each expert that it chose."""
+
+    x: Node
+    choice: Node
+
+    def __post_init__(self) -> None:
+        _check_per_token(self.op, self.x)
+        if not isinstance(self.choice, Route):
+            raise ShapeError("dispatch: the choice must be a route")
+
+    @cached_property
+    def route(self) -> Route:
+        assert isinstance(self.choice, Route)
+        return self.choice
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Combine(Node):
+    """The sum of a token's experts' rows, weighted as the route's rule says."""
+
+    x: Node
+
+    def __post_init__(self) -> None:
+        if not self.x.route:
+            raise ShapeError("combine: its operand must come from a dispatch")
+
+    @property
+    def choice(self) -> Route:
+        assert self.x.route
+        return self.x.route
+
+    @cached_property
+    def route(self) -> None:
+        return None

@@ -1,0 +1,68 @@
+"""A graph as plain JSON data, apart from its weights' values: for cache keys and saved blocks."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ffncc.ir.fused import Fused
+from ffncc.ir.graph import Graph
+from ffncc.ir.nodes import Node
+from ffncc.ir.precision import Format
+from ffncc.ir.routing import Routing
+from ffncc.ir.weights import Weight
+
+Record = dict[str, Any]
+
+_NODES = {kind.__name__.lower(): kind for kind in Node.__subclasses__()}
+_VALUES = {"format": Format, "routing": Routing}
+
+
+def to_record(graph: Graph) -> Record:
+    """Weights appear by their place in `graph.weights`, so layers of one shape give equal records."""
+    places: dict[Node, int] = {}
+    weights = {weight: place for place, weight in enumerate(graph.weights)}
+
+    def encode(value: object) -> object:
+        match value:
+            case Node():
+                return {"node": places[value]}
+            case Weight():
+                return {"weight": weights[value]}
+            case Format() | Routing():
+                return {type(value).__name__.lower(): dataclasses.asdict(value)}
+            case tuple():
+                return [encode(item) for item in value]
+        return value
+
+    nodes = []
+    for outer in graph.nodes:
+        for node in (*outer.members, outer) if isinstance(outer, Fused) else (outer,):
+            nodes.append({"op": node.op} | {name: encode(value) for name, value in node.arguments()})
+            places[node] = len(places)
+    described = [
+        {"shape": list(weight.shape), "dtype": str(weight.values.dtype), "format": encode(weight.format)}
+        for weight in graph.weights
+    ]
+    return {"nodes": nodes, "weights": described}
+
+
+def from_record(record: Record, weights: Mapping[int, Weight] | list[Weight], name: str = "block") -> Graph:
+    nodes: list[Node] = []
+
+    def decode(value: Any) -> object:
+        match value:
+            case {"node": place}:
+                return nodes[place]
+            case {"weight": place}:
+                return weights[place]
+            case dict():
+                [(kind, fields)] = value.items()
+                return _VALUES[kind](**fields)
+            case list():
+                return tuple(map(decode, value))
+        return value
+
+    for entry in record["nodes"]:
+        fields = {key: decode(value) for key, value in entry.items() if key != "op"}
+        nodes.append(_NODES[entry["op"]](**fields))
+    return Graph(nodes[-1], name)

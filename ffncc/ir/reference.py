@@ -1,0 +1,138 @@
+"""What each node means, in plain NumPy. In float64 this is the definition of the right answer."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import numpy.typing as npt
+
+from ffncc.ir import nodes as n
+from ffncc.ir.activations import FUNCTIONS, activate
+from ffncc.ir.graph import Graph
+from ffncc.ir.precision import Array
+from ffncc.ir.weights import SLAB_SIZE, Weight
+
+
+class ArrayOps:
+    """The operations of activation formulas, on arrays of one dtype."""
+
+    def __init__(self, dtype: npt.DTypeLike) -> None:
+        self.dtype = dtype
+
+    def constant(self, value: float) -> Array:
+        return np.asarray(value, np.float32).astype(self.dtype)
+
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        return np.asarray(a * b + c)
+
+    def abs(self, x: Array) -> Array:
+        return np.asarray(np.abs(x))
+
+    def at_least(self, x: Array, floor: float) -> Array:
+        return np.asarray(np.maximum(x, floor))
+
+    def at_most(self, x: Array, ceiling: float) -> Array:
+        return np.asarray(np.minimum(x, ceiling))
+
+    def exp2(self, x: Array) -> Array:
+        return np.asarray(np.exp2(x))
+
+    def if_negative(self, x: Array, then: Array, otherwise: Array) -> Array:
+        return np.where(x < 0, then, otherwise)
+
+    def share(self, x: Array) -> Array:
+        return x
+
+
+def evaluate(
+    graph: Graph, x: Array, residual: Array | None = None, dtype: npt.DTypeLike = np.float64
+) -> Array:
+    """The output for inputs of shape (tokens, width), computed in `dtype`."""
+    return trace(graph, x, residual, dtype)[graph.output]
+
+
+def trace(
+    graph: Graph,
+    x: Array,
+    residual: Array | None = None,
+    dtype: npt.DTypeLike = np.float64,
+    given: Mapping[n.Node, Array] | None = None,
+) -> dict[n.Node, Array]:
+    """The value of every node, fused members too. A primitive node in `given` takes that value."""
+    plain = graph.expansion()
+    values = {plain[node]: value for node, value in (given or {}).items()}
+    for name, array in (("x", x), ("residual", residual)):
+        if array is not None and name in graph.inputs:
+            values[graph.inputs[name]] = array.astype(dtype, copy=False)
+    with np.errstate(all="ignore"):  # NaN and infinity are values here, not faults.
+        for node in plain.values():
+            if node not in values:
+                values[node] = _compute(node, values, np.dtype(dtype))
+    return {node: values[meaning] for node, meaning in plain.items()}
+
+
+def _compute(node: n.Node, values: Mapping[n.Node, Array], dtype: np.dtype[np.generic]) -> Array:
+    x = values[node.inputs[0]]
+
+    def per_row(weight: Weight) -> Array:
+        return weight.dense(dtype)[values[node.route]] if node.route else weight.dense(dtype)
+
+    match node:
+        case n.MatMul(w=w):
+            return _expert_product(x, w, values[node.route]) if node.route else _product(x, w)
+        case n.Bias(b=b):
+            return np.asarray(x + per_row(b))
+        case n.Scale(s=s):
+            return np.asarray(x * per_row(s))
+        case n.Activation(function=function, form=None, slope=slope):
+            return FUNCTIONS[function](x.astype(np.float64, copy=False), slope).astype(dtype, copy=False)
+        case n.Activation(function=function, form=form, slope=slope):
+            return np.asarray(activate(ArrayOps(dtype), x, function, form, slope))
+        case n.Clip(low=low, high=high):
+            return np.asarray(np.clip(x, low, high))
+        case n.Multiply(by=by):
+            return np.asarray(x * values[by])
+        case n.Residual(skip=skip):
+            return np.asarray(x + values[skip])
+        case n.Norm():
+            return _normalize(x, node)
+        case n.Quantize(format=format):
+            return format.round(x)
+        case n.Route(rule=rule, bias=bias):
+            return rule.choose(x, bias.dense(dtype) if bias else None)
+        case n.Dispatch(choice=choice):
+            return np.repeat(x[:, None], choice.width, axis=1)
+        case n.Combine(choice=choice):
+            shares = choice.rule.weigh(values[choice.logits], values[choice])
+            return np.asarray((x * shares[..., None]).sum(axis=1))
+    raise ValueError(f"{node!r} has no value; is an input missing?")
+
+
+def _product(x: Array, w: Weight, *expert: int) -> Array:
+    """Widens the matrix one slab at a time, so that no float64 copy of it ever exists."""
+    out, depth = w.shape[-2:]
+    if w.values.dtype == x.dtype:
+        return np.asarray(x @ w.values[expert].T)
+    y = np.empty((len(x), out), x.dtype)
+    step = max(64, SLAB_SIZE // depth)
+    for start in range(0, out, step):
+        rows = slice(start, start + step)
+        y[:, rows] = x @ w.dense(x.dtype, (*expert, rows)).T
+    return y
+
+
+def _expert_product(x: Array, w: Weight, chosen: Array) -> Array:
+    y = np.empty((*chosen.shape, w.shape[-2]), x.dtype)
+    for expert in np.unique(chosen):
+        y[chosen == expert] = _product(x[chosen == expert], w, expert)
+    return y
+
+
+def _normalize(x: Array, norm: n.Norm) -> Array:
+    # Statistics are float64 whatever the dtype: squares of float32 numbers overflow and underflow.
+    wide = x.astype(np.float64, copy=False)
+    if norm.kind == "layer":
+        wide = wide - wide.mean(axis=-1, keepdims=True)
+    y = (wide / np.sqrt(np.mean(wide**2, axis=-1, keepdims=True) + norm.eps)).astype(x.dtype, copy=False)
+    if norm.scale:
+        y = y * (norm.scale.dense(x.dtype) + norm.unit_offset)
+    return np.asarray(y + norm.bias.dense(x.dtype) if norm.bias else y)

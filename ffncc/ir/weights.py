@@ -1,0 +1,95 @@
+"""The constants of a graph."""
+
+from dataclasses import dataclass
+from types import EllipsisType
+
+import numpy as np
+import numpy.typing as npt
+
+from ffncc.errors import InputError, ShapeError
+from ffncc.ir.precision import BFLOAT16, Array, Format, decode
+
+FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
+
+# Work on a large matrix goes in slabs of this many values, which stay in cache and bound the memory.
+SLAB_SIZE = 1 << 18
+
+Index = int | slice | tuple[int | slice, ...] | EllipsisType
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A named, read-only array. Matrices are (out, in); experts add a leading axis.
+
+    `format` says that the values were rounded on purpose, and `scales` goes with its integer kinds.
+    The array is not copied: use `Weight.checked` for one that comes from outside.
+    """
+
+    name: str
+    values: Array
+    format: Format | None = None
+    scales: Array | None = None
+
+    def __post_init__(self) -> None:
+        view = self.values.view()
+        view.flags.writeable = False
+        object.__setattr__(self, "values", view)
+        if self.values.size == 0 or self.values.ndim == 0:
+            raise ShapeError(f"{self.name}: has shape {self.shape}; every size must be at least 1")
+        if self.format and self.format.is_integer:
+            groups = (*self.shape[:-1], -(-self.shape[-1] // self.format.group))
+            if self.values.dtype != self.format.kind or self.scales is None or self.scales.shape != groups:
+                raise ShapeError(f"{self.name}: {self.format} needs integers and scales of shape {groups}")
+        elif self.values.dtype not in FLOAT_DTYPES:
+            raise InputError(f"{self.name}: is {self.values.dtype}; use float32, float16 or bfloat16")
+
+    @classmethod
+    def checked(cls, name: str, values: npt.ArrayLike, *, copy: bool = True) -> "Weight":
+        """Take real, finite numbers of any dtype. Pass `copy=False` only if nobody else can edit them."""
+        try:
+            array = np.asarray(values)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{name}: is not a rectangular array of numbers ({error})") from error
+        if array.dtype not in FLOAT_DTYPES and array.dtype.kind not in "fiu":
+            raise InputError(f"{name}: holds {array.dtype}; expected real numbers")
+        with np.errstate(over="ignore"):
+            array = array.astype(array.dtype if array.dtype in FLOAT_DTYPES else np.float32, copy=copy)
+        weight = cls(name, array)
+        if not all(np.isfinite(weight.dense(np.float32, slab)).all() for slab in weight.slabs()):
+            raise InputError(f"{name}: holds NaN or infinity; expected numbers that are finite in float32")
+        return weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    @property
+    def storage(self) -> str:
+        return str(self.format or self.values.dtype)
+
+    def slabs(self) -> list[Index]:
+        """Indices of small runs of whole rows that cover the array, in order."""
+        if self.values.ndim == 1:
+            return [...]
+        rows = max(1, SLAB_SIZE // self.shape[-1])
+        return [
+            (*expert, slice(start, start + rows))
+            for expert in np.ndindex(self.shape[:-2])
+            for start in range(0, self.shape[-2], rows)
+        ]
+
+    def dense(self, dtype: npt.DTypeLike = np.float32, index: Index = ...) -> Array:
+        """The numbers that the weight stands for. `index` picks experts and rows, never columns."""
+        scales = None if self.scales is None else self.scales[index]
+        return decode(self.values[index], scales, self.format.group if self.format else 0, dtype)
+
+    def rounded(self, format: Format) -> "Weight":
+        parts = [format.encode(self.dense(np.float32, slab)) for slab in self.slabs()]
+        values = np.concatenate([values for values, _ in parts]).reshape(self.shape)
+        scales = [scales for _, scales in parts if scales is not None]
+        joined = np.concatenate(scales).reshape(*self.shape[:-1], -1) if scales else None
+        return Weight(self.name, values, format, joined)
