@@ -1,0 +1,1 @@
+"""Racing ffncc against other runtimes."""

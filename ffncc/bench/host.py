@@ -1,0 +1,80 @@
+"""The inside of a `Worker`: it answers pickled requests from the process that started it."""
+
+import gc
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ffncc.errors import Error
+
+_IDLE_WINDOW_SECONDS = 0.012  # Longer than the scheduler's tick, at which other threads' time is counted.
+_LONGEST_SPIN_SECONDS = 1.0
+
+
+def wait_until_idle() -> None:
+    """Pause until this process's thread pools stop spinning, so that they take nothing from the next."""
+    give_up = time.monotonic() + _LONGEST_SPIN_SECONDS
+    while time.monotonic() < give_up:
+        used = time.process_time()
+        time.sleep(_IDLE_WINDOW_SECONDS)
+        if time.process_time() - used < _IDLE_WINDOW_SECONDS / 10:
+            return
+
+
+def time_passes(
+    run: Callable[[], object], seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """The first pass wakes the threads, so it counts only where it fills the turn alone."""
+    times: list[float] = []
+    start = now = clock()
+    while not times or now - start < seconds:
+        run()
+        before, now = now, clock()
+        times.append(now - before)
+    return times[1:] or times
+
+
+class Host:
+    held: Any = None
+
+    def load(self, factory: Callable[..., object], arguments: tuple[object, ...]) -> None:
+        self.held = None
+        gc.collect()
+        self.held = factory(*arguments)
+
+    def call(self, method: str, arguments: tuple[object, ...]) -> object:
+        return getattr(self.held, method)(*arguments)
+
+    def evaluate(self, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
+        return function(*arguments)
+
+    def turn(self, seconds: float) -> list[float]:
+        gc.disable()
+        try:
+            return time_passes(self.held.run, seconds)
+        finally:
+            gc.enable()
+
+
+def serve() -> None:
+    host = Host()
+    with os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # Runtimes print, and that must stay out of the replies.
+        while sys.stdin.buffer.peek(1):
+            verb, *arguments = pickle.load(sys.stdin.buffer)
+            try:
+                reply = None, getattr(host, verb)(*arguments)
+            except Exception as error:
+                kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+                reply = kind + str(error).strip().partition("\n")[0], None
+            del arguments
+            wait_until_idle()
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    serve()

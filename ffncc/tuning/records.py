@@ -1,0 +1,75 @@
+"""Tuning records: one JSON file for each kernel, with the best schedule of each range."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ffncc import cache
+from ffncc.backend import Schedule, Tunable
+from ffncc.errors import UnsupportedError
+from ffncc.tuning.result import RangeResult
+
+VERSION = 1
+_LOCK_WAIT_SECONDS = 30  # A holder only rewrites one small file.
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None unless it is a record in this release's format."""
+    with suppress(ValueError, RecursionError):
+        match record := json.loads(cache.read_entry(path)):
+            case {"version": version, "label": str(), "ranges": dict()} if version == VERSION:
+                return dict(record)
+    return None
+
+
+def recall(kernel: Tunable) -> dict[int, Schedule]:
+    """Give the kernel the schedules that earlier tuning found, and return them by range.
+
+    Records may be edited by hand, so a schedule that the kernel does not offer is passed over.
+    """
+    record = read_record(_path(kernel))
+    if record is None:
+        return {}
+    applied: dict[int, Schedule] = {}
+    for tokens in kernel.token_ranges:
+        match record["ranges"].get(str(tokens)):
+            case {"schedule": dict(schedule)} if _is_offered(kernel, tokens, schedule):
+                with suppress(UnsupportedError):
+                    kernel.set_schedule(tokens, schedule)
+                    applied[tokens] = schedule
+    return applied
+
+
+def remember(kernel: Tunable, label: str, results: Iterable[RangeResult]) -> None:
+    """Merge with the record on disk. Finding nothing never undoes what another process found meanwhile."""
+    from filelock import FileLock  # A saved block runs without it.
+
+    searched = [result for result in results if result.tried]
+    if not searched:
+        return
+    path = _path(kernel)
+    with cache.updating("tuning") as folder, FileLock(folder / "ffncc.lock", _LOCK_WAIT_SECONDS):
+        record = read_record(path) or {"version": VERSION, "label": label, "ranges": {}}
+        for result in searched:
+            if result.after != result.before or str(result.tokens) not in record["ranges"]:
+                record["ranges"][str(result.tokens)] = {
+                    "schedule": result.after,
+                    "timed_tokens": result.timed_tokens,
+                    "seconds": result.after_seconds,
+                    "speedup": round(result.speedup, 3),
+                }
+        cache.write_entry(path, json.dumps(record, indent=2).encode() + b"\n")
+
+
+def _path(kernel: Tunable) -> Path:
+    return cache.entry_path("tuning", cache.digest(VERSION, kernel.tuning_key))
+
+
+def _is_offered(kernel: Tunable, tokens: int, schedule: dict[str, object]) -> bool:
+    current, choices = kernel.schedule(tokens), kernel.choices(tokens)
+    return schedule.keys() == current.keys() and all(
+        type(value) is int and (value == current[knob] or value in choices.get(knob, ()))
+        for knob, value in schedule.items()
+    )

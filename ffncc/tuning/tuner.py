@@ -1,0 +1,62 @@
+"""Sharing a time budget between a kernel's ranges."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ffncc.backend import Tunable
+from ffncc.errors import Error
+from ffncc.progress import progress_bar
+from ffncc.tuning.records import remember
+from ffncc.tuning.result import Tuning
+from ffncc.tuning.search import Instruments, RangeSearch
+
+_SEARCH_SHARE = 0.88  # The rest of the budget confirms the winners.
+
+
+def tune(
+    kernel: Tunable,
+    seconds: float,
+    check: Callable[[int], bool],
+    *,
+    tokens: int | None = None,
+    label: str = "",
+    timer: Callable[[int], float] | None = None,
+    clock: Callable[[], float] = time.monotonic,
+) -> Tuning:
+    """Improve on the kernel's present schedules within `seconds`, and record the best for `recall`.
+
+    `check(count)` says whether the kernel, as now scheduled, is right on that many tokens. With `tokens`,
+    only the range that serves that count is searched, at that count. An interruption or a lost device
+    is raised again once all that was learnt is recorded.
+    """
+    start = clock()
+    instruments = Instruments(check, timer or kernel.time, clock)
+    ranges = list(kernel.token_ranges)
+    if tokens is not None:
+        ranges = [next((most for most in ranges if tokens <= most), ranges[-1])]
+    searches = [RangeSearch(kernel, most, tokens or most, instruments) for most in ranges]
+    try:
+        with progress_bar("Tuning", seconds) as show:
+            unfinished = list(searches)
+            while unfinished:
+                search = min(unfinished, key=lambda search: search.spent)
+                show(clock() - start, f"{search.timed_tokens} tokens, {search.speedup:.2f}x")
+                if not search.step(start + seconds * _SEARCH_SHARE):
+                    unfinished.remove(search)
+            changed = sorted((s for s in searches if s.best != s.first), key=lambda search: search.pair_cost)
+            for done, search in enumerate(changed):
+                show(clock() - start, "confirming")
+                search.confirm(clock() + (start + seconds - clock()) / (len(changed) - done))
+    except BaseException:
+        with suppress(Error, OSError):  # The device may be gone, and the first error says why.
+            _settle(kernel, label, searches)
+        raise
+    _settle(kernel, label, searches)
+    return Tuning(clock() - start, tuple(search.result() for search in searches))
+
+
+def _settle(kernel: Tunable, label: str, searches: list[RangeSearch]) -> None:
+    remember(kernel, label, (search.result() for search in searches))
+    for search in searches:
+        kernel.set_schedule(search.tokens, search.best)
