@@ -1,0 +1,67 @@
+"""The `ffncc` command. Each verb is the function `command` of the module of its name."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from ffncc import __version__
+from ffncc.errors import AccuracyError, Error
+from ffncc.report import printable
+
+VERBS = ("list", "compile", "run", "verify", "explain", "export", "bench", "cache")
+CHECK_FAILED, BAD_INPUT = 1, 2
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ffncc {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile a transformer's feed-forward block into a fast kernel of checked accuracy."""
+
+
+def application() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for verb in VERBS:
+        if find_spec(f"{__name__}.{verb}"):
+            app.command(verb)(import_module(f"{__name__}.{verb}").command)
+    return app
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"{kind}:", "\n".join(map(printable, str(message).splitlines())), file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _complain("warning", message)
+        try:
+            application()(arguments, prog_name="ffncc")
+        except SystemExit as stop:
+            return int(stop.code or 0)
+        except Error as error:
+            _complain("error", error)
+            return CHECK_FAILED if isinstance(error, AccuracyError) else BAD_INPUT
+        except (OSError, MemoryError) as error:
+            _complain("error", str(error) or "out of memory")
+            return BAD_INPUT
+    return 0

@@ -1,0 +1,5 @@
+import sys
+
+from ffncc.cli import main
+
+sys.exit(main())

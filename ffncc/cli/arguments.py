@@ -1,0 +1,106 @@
+"""The options that the verbs share, and how their values are read and their results printed."""
+
+import json
+import math
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ffncc.errors import InputError
+
+if TYPE_CHECKING:
+    from ffncc.ir import Array, Graph
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE", help="A spec (.yaml, .json), an .onnx file, a checkpoint folder or a hub id."
+    ),
+]
+Layer = Annotated[int | None, typer.Option("--layer", help="Which layer of a model, from 0.")]
+Stack = Annotated[str | None, typer.Option("--stack", help="Which stack, such as encoder or decoder.")]
+Backend = Annotated[str, typer.Option("--backend", help="tvm, numpy or onnx.")]
+Target = Annotated[str, typer.Option("--target", help="native, amx, avx512, avx2, aarch64, generic or cuda.")]
+Threads = Annotated[int | None, typer.Option("--threads", help="Default: every core that is allowed.")]
+Tune = Annotated[float, typer.Option("--tune", metavar="SECONDS", help="Search for a faster schedule.")]
+Tolerance = Annotated[float, typer.Option("--tolerance", help="The worst token's relative error to accept.")]
+Sample = Annotated[
+    Path | None,
+    typer.Option("--sample", help="Real inputs to plan on: an .npy, or an .npz with x and residual."),
+]
+Gelu = Annotated[str, typer.Option("--gelu", metavar="FORM", help="Force a GELU form by name.")]
+Tokens = Annotated[int | None, typer.Option("--tokens", help="The batch size to plan for.")]
+Arch = Annotated[str | None, typer.Option("--arch", help="A CUDA architecture, such as sm_90.")]
+Remote = Annotated[str | None, typer.Option("--remote", metavar="HOST:PORT", help="Tune and check there.")]
+Input = Annotated[
+    str | None, typer.Option("--input", help="An .npy file, or numbers: 2,1,3 or '2,1,3;0,1,0'.")
+]
+Residual = Annotated[
+    str | None, typer.Option("--residual", help="A parallel block's second input, likewise.")
+]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the result.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def load_graph(source: str, layer: int | None, stack: str | None) -> "Graph":
+    from ffncc.frontends import load
+
+    return load(source, layer=layer, stack=stack)
+
+
+def read_arrays(path: Path | None) -> "Array | dict[str, Array] | None":
+    """The array in an .npy file, or those in an .npz by name."""
+    import numpy as np
+
+    if path is None:
+        return None
+    try:
+        # Mapped, so that a header cannot ask for more memory than the file has bytes.
+        stored = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return np.array(stored)
+        with stored:
+            return dict(stored)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path}: is not a whole .npy or .npz file of numbers; save it with NumPy"
+        ) from error
+
+
+def read_input(option: str, text: str | None) -> "Array | None":
+    """The array that `--input` or `--residual` gives."""
+    import numpy as np
+
+    if text is None:
+        return None
+    try:
+        rows = [
+            [float(item) for item in row.replace(",", " ").split()] for row in text.strip("[]; ").split(";")
+        ]
+    except ValueError:
+        if not (Path(text).suffix[1:].isalpha() or Path(text).exists()):
+            raise InputError(f"{option} is {text!r}; give an .npy file, or numbers such as 2,1,3") from None
+        stored = read_arrays(Path(text))
+        if isinstance(stored, dict):
+            raise InputError(f"{text}: is an .npz; {option} takes one array, in an .npy file") from None
+        return stored
+    if len({len(row) for row in rows}) > 1:
+        raise InputError(f"{option}: its rows differ in length; give d_model numbers in each")
+    return np.array(rows if len(rows) > 1 else rows[0])
+
+
+def print_json(data: Any) -> None:
+    """JSON has no NaN or infinity, so those are null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(finite(data), indent=2))

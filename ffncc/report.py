@@ -1,0 +1,79 @@
+"""What the compiler did and measured, as plain data and as text."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """One line in which a name from a user's file cannot move the cursor."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One plan that the planner considered."""
+
+    gelu: str | None
+    precisions: dict[str, str]
+    time: float  # as a share of the float32 plan's
+    error: float
+    measured: bool  # If not, `error` is an estimate.
+    chosen: bool = False
+
+    @property
+    def label(self) -> str:
+        formats = " | ".join(dict.fromkeys(self.precisions.values()))
+        return formats + (f", GELU {self.gelu}" if self.gelu else "")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    name: str
+    backend: str
+    target: str
+    d_model: int
+    d_out: int
+    parameters: int  # of the graph as written
+    weight_bytes: int  # as compiled
+    flops_per_token: int  # as compiled
+    passes: dict[str, list[str]]  # each pass that fired, and what it changed
+    gelu: str | None
+    precisions: dict[str, str]  # by the name of each matmul's matrix
+    schedule: dict[str, str]  # the kernel's own description
+    tolerance: float
+    error: float | None  # None if the kernel could not be run here
+    measured_on: str
+    ir_before: str
+    ir_after: str
+    trials: list[Trial] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Report":
+        return cls(**{**data, "trials": [Trial(**trial) for trial in data["trials"]]})
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The text's lines, each as a heading and what follows it."""
+        millions = f" ({self.parameters / 1e6:,.1f} million)" if self.parameters >= 1e6 else ""
+        error = "unchecked" if self.error is None else f"{self.error:.2e} on {self.measured_on}"
+        return [
+            ("block", f"{self.name}, {self.d_model} -> {self.d_out}"),
+            ("weights", f"{self.parameters:,}{millions}, held in {self.weight_bytes:,} bytes"),
+            ("backend", f"{self.backend}, for target {self.target}"),
+            *(("pass", f"{name}: {'; '.join(changes)}") for name, changes in self.passes.items()),
+            *([("gelu", self.gelu)] if self.gelu else []),
+            *(("precision", f"{name}: {precision}") for name, precision in self.precisions.items()),
+            *self.schedule.items(),
+            ("error", f"{error} (tolerance {self.tolerance:g})"),
+            *(("note", note) for note in self.notes),
+        ]
+
+    def __repr__(self) -> str:
+        rows = self.rows()
+        width = max(len(heading) for heading, _ in rows)
+        return "\n".join(printable(f"{heading:{width}}  {text}") for heading, text in rows)
