@@ -1,1 +1,111 @@
-"""Frontends: a spec, a checkpoint or an ONNX file becomes a graph."""
+"""Frontends: a spec, a checkpoint or an ONNX file becomes a graph.
+
+Each is imported when a source needs it, since their libraries are slow to import.
+"""
+
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from ffncc.errors import InputError
+from ffncc.ir import Graph
+
+if TYPE_CHECKING:
+    from ffncc.frontends.blueprint import Blueprint
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+Kind = Literal["spec", "onnx", "folder", "hub"]
+
+_SUFFIXES: dict[str, Kind] = {".yaml": "spec", ".yml": "spec", ".json": "spec", ".onnx": "onnx"}
+_SOURCES = "a spec (.yaml, .yml, .json or a mapping), an .onnx file, a checkpoint's folder or a hub id"
+_OPTIONS = {
+    "spec": ("a spec", ()),
+    "onnx": ("an ONNX file", ("layer",)),
+    "folder": ("a local folder", ("layer", "stack")),
+    "hub": ("a hub model", ("layer", "stack", "revision")),
+}
+
+
+def load(
+    source: Source, layer: int | None = None, stack: str | None = None, revision: str | None = None
+) -> Graph:
+    """The block that a spec describes, or the feed-forward sublayer of one layer of a model.
+
+    `layer` counts from 0. `stack` picks the encoder, the decoder or a tower. `revision` is a branch,
+    tag or commit on the hub. The graph holds its own copy of the weights.
+    """
+    if source_kind(source, layer, stack, revision) == "onnx":
+        from ffncc.frontends.onnx import load_onnx
+
+        return load_onnx(as_path(source), layer)
+    return open_block(source, layer, stack, revision).graph()
+
+
+def open_block(
+    source: Source, layer: int | None = None, stack: str | None = None, revision: str | None = None
+) -> "Blueprint":
+    """What `load` would build, checked but with no weight read yet, for a caller that wants only a part."""
+    kind = source_kind(source, layer, stack, revision)
+    if kind == "onnx":
+        raise InputError(f"{source}: an ONNX file cannot be read in parts; use ffncc.load")
+    if kind == "spec":
+        from ffncc.frontends.spec import read_spec
+
+        return read_spec(source if isinstance(source, Mapping) else as_path(source))
+    from ffncc.frontends.checkpoint import Checkpoint
+
+    return Checkpoint.open(str(source) if kind == "hub" else as_path(source), revision).blueprint(
+        stack, layer
+    )
+
+
+def as_path(source: Source) -> Path:
+    if (
+        not isinstance(source, str | os.PathLike)
+        or not isinstance(text := os.fspath(source), str)
+        or not text
+    ):
+        raise InputError(f"the source is {reprlib.repr(source)}; give {_SOURCES}")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def source_kind(source: Source, layer: object = None, stack: object = None, revision: object = None) -> Kind:
+    """What `source` is. Refuses the options that make no sense for it."""
+    kind = "spec" if isinstance(source, Mapping) else _kind_of_name(source)
+    noun, allowed = _OPTIONS[kind]
+    for option, value, wanted in (
+        ("layer", layer, Integral),
+        ("stack", stack, str),
+        ("revision", revision, str),
+    ):
+        if value is not None and option not in allowed:
+            name = "spec" if isinstance(source, Mapping) else source
+            raise InputError(f"{name}: {noun} has no {option} to choose; leave {option} out")
+        if value is not None and (isinstance(value, bool) or not isinstance(value, wanted)):
+            raise InputError(f"{option} is {value!r}; give {'a name' if wanted is str else 'a whole number'}")
+    return kind
+
+
+def _kind_of_name(source: Source) -> Kind:
+    path = as_path(source)
+    suffix = path.suffix.lower()
+    # Unlike Path's, these tests do not raise for a name that is too long or holds a NUL.
+    if os.path.isdir(path):  # noqa: PTH112
+        return "folder"
+    if suffix in _SUFFIXES:
+        return _SUFFIXES[suffix]
+    if suffix in (".safetensors", ".npz", ".bin"):
+        raise InputError(
+            f"{source}: weights alone are not a block; give their checkpoint's folder, or a spec"
+        )
+    if suffix == ".ffn":
+        raise InputError(f"{source}: is a compiled block; open it with ffncc.load_compiled or `ffncc run`")
+    if os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{source}: is not a kind of file that ffncc reads; give {_SOURCES}")
+    if isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
+        return "hub"
+    raise InputError(f"{source}: no such file or folder; give {_SOURCES}")

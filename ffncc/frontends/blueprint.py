@@ -1,0 +1,118 @@
+"""A spec with its unread tensors, and the graph that they make."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from ffncc.errors import InputError, UnsupportedError
+from ffncc.frontends import layout
+from ffncc.frontends.schema import Spec
+from ffncc.frontends.tensors import Region, Tensor
+from ffncc.frontends.wording import blaming
+from ffncc.ir import Graph, Routing, Weight
+from ffncc.ir.activations import QUICK_GELU_SLOPE
+from ffncc.ir.block import Block, Dense, FeedForward, Mixture, Normalizer
+from ffncc.ir.weights import FLOAT_DTYPES
+
+MAX_WEIGHTS = 1 << 36  # A layer of DeepSeek-V3 has 11 billion.
+
+
+class Blueprint:
+    """A block whose names and shapes are checked. `tensors` goes by the spec's names, as the graph will."""
+
+    def __init__(self, name: str, spec: Spec, tensors: Mapping[str, Tensor]) -> None:
+        if spec.gated is None:
+            spec = spec.model_copy(update={"gated": any(matrix in tensors for matrix in layout.GATED)})
+        self.name, self.spec, self.tensors = name, spec, tensors
+        with blaming(name):
+            layout.check_names(spec, tensors)
+            for tensor in tensors.values():
+                if tensor.dtype not in FLOAT_DTYPES and tensor.dtype.kind not in "fiu":
+                    raise InputError(f"{tensor.name} holds {tensor.dtype.name}; expected real numbers")
+            self.sizes = layout.check_shapes(spec, tensors)
+            count = sum(math.prod(tensor.shape) for tensor in tensors.values())
+            if count > MAX_WEIGHTS:
+                raise InputError(f"has {count:,} weights, past the limit of {MAX_WEIGHTS:,}")
+            self.outline = self._assemble({key: self._placeholder(key) for key in tensors})
+            """The graph, with zeros that take no memory in place of the tensors."""
+
+    def graph(self) -> Graph:
+        """Read every tensor. The graph shares no memory with a file or with the user's arrays."""
+        needed = sum(weight.nbytes for weight in self.outline.weights)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > memory:
+            raise UnsupportedError(
+                f"{self.name}: the weights take {needed / 2**30:,.1f} GiB, "
+                f"and this machine has {memory / 2**30:,.1f} GiB of memory"
+            )
+        return self._assemble({key: self.weight(key) for key in self.tensors})
+
+    def weight(self, key: str, region: Region = ()) -> Weight:
+        """A checked copy of one weight, or of a part of it. Only that part of a file is read."""
+        tensor = self.tensors[key]
+        with blaming(self.name):
+            try:
+                values = np.require(tensor.read(region), requirements=["C", "ALIGNED", "OWNDATA"])
+                return replace(Weight.checked(tensor.name, values, copy=False), name=key)
+            except MemoryError as error:
+                raise UnsupportedError(
+                    f"no memory is left for {tensor.name}, of shape {tensor.shape}"
+                ) from error
+
+    def _placeholder(self, key: str) -> Weight:
+        tensor = self.tensors[key]
+        dtype = tensor.dtype if tensor.dtype in FLOAT_DTYPES else np.dtype(np.float32)
+        return Weight(key, np.broadcast_to(np.zeros((), dtype), tensor.shape))
+
+    def _assemble(self, weights: Mapping[str, Weight]) -> Graph:
+        spec = self.spec
+
+        def norm(name: str, *positions: str) -> Normalizer | None:
+            if spec.norm is None or spec.norm.position not in positions:
+                return None
+            scale, bias = weights.get(f"{name}_scale"), weights.get(f"{name}_bias")
+            return Normalizer(spec.norm.kind, spec.norm.eps, scale, bias, spec.norm.unit_offset)
+
+        skip: Literal["x", "residual"] = "residual" if spec.residual == "parallel" else "x"
+        return Block(
+            self.sizes["d_model"],
+            _core(spec, weights),
+            skip if spec.residual else None,
+            pre_norm=norm("norm", "pre", "sandwich"),
+            sandwich_norm=norm("sandwich", "sandwich"),
+            layer_scale=weights.get("layer_scale"),
+            post_norm=norm("norm", "post"),
+        ).graph(self.name)
+
+
+def _core(spec: Spec, weights: Mapping[str, Weight]) -> FeedForward | Mixture:
+    def dense(name: str) -> Dense:
+        return Dense(weights[name], weights.get(layout.bias_of(name)))
+
+    def network(prefix: str) -> FeedForward:
+        *gate, up, down = (dense(prefix + name) for name in (layout.GATED if spec.gated else layout.PLAIN))
+        slope = spec.slope or QUICK_GELU_SLOPE
+        return FeedForward(up, down, spec.activation, gate[0] if gate else None, spec.limit, slope)
+
+    if (rule := spec.experts) is None:
+        return network("")
+    return Mixture(
+        dense("w_router"),
+        Routing(
+            rule.top_k,
+            rule.score,
+            rule.normalize,
+            rule.scale,
+            rule.groups,
+            rule.top_groups or 1,
+            rule.group_top,
+        ),
+        network(""),
+        weights.get("choice_bias"),
+        network(layout.SHARED) if any(name.startswith(layout.SHARED) for name in weights) else None,
+        Dense(weights["shared_switch"]) if "shared_switch" in weights else None,
+    )

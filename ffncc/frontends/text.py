@@ -1,0 +1,130 @@
+"""YAML and JSON files as plain data, at a cost bounded by their size."""
+
+import json
+import re
+import reprlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ffncc.errors import InputError
+from ffncc.frontends.formats import reading
+
+MAX_SPEC_BYTES = 16 << 20  # about a million weights written out in full
+MAX_DEPTH = 16  # A spec needs 5: the top, `weights`, and the three axes of stacked experts.
+MAX_ALIASED_VALUES = 1 << 20
+
+# YAML 1.2's numbers, so 1e-5 is one and 010 is ten, with YAML 1.1's underscores and words for booleans.
+_INTEGER = re.compile(r"[-+]?\d{1,30}(_\d{1,30}){0,9}")
+_FLOAT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_WORDS = {
+    **dict.fromkeys(("", "~", "null"), None),
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **{word: float(word.replace(".", "")) for word in (".nan", ".inf", "+.inf", "-.inf")},
+}
+_PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "seq", "map")}
+
+
+def read_json(path: Path, limit: int) -> Any:
+    with reading(path, "valid JSON"):
+        try:
+            return json.loads(_contents(path, limit), object_pairs_hook=_unique)
+        except RecursionError as error:
+            raise InputError(f"is nested past the limit of {MAX_DEPTH} levels") from error
+        except json.JSONDecodeError as error:
+            raise InputError(f"line {error.lineno} of {path.name} is not valid JSON: {error.msg}") from error
+
+
+def read_yaml(path: Path, limit: int) -> Any:
+    with reading(path, "valid YAML"):
+        try:
+            return _Document(yaml.parse(_contents(path, limit), yaml.CSafeLoader)).read()
+        except yaml.YAMLError as error:
+            raise InputError(f"is not valid YAML: {_without_stream_name(error)}") from error
+
+
+def _without_stream_name(error: yaml.YAMLError) -> str:
+    return " ".join(str(error).replace('in "<byte string>",', "at").split())
+
+
+def _contents(path: Path, limit: int) -> bytes:
+    if path.stat().st_size > limit:
+        raise InputError(
+            f"{path.name} is past the limit of {limit >> 20} MiB; weights belong in a .safetensors file"
+        )
+    return path.read_bytes()
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise InputError(f"the key {reprlib.repr(key)} is not a name")
+        if key in mapping:
+            raise InputError(f"the key {reprlib.repr(key)} is a duplicate; keep one")
+        mapping[key] = value
+    return mapping
+
+
+class _Document:
+    """Builds data from the parser's events. PyYAML's loader has no bound on depth or on aliases."""
+
+    def __init__(self, events: Iterator[yaml.Event]) -> None:
+        self.events = events
+        self.anchors: dict[str | None, tuple[Any, int]] = {}
+        self.values = self.aliased = 0
+
+    def read(self) -> Any:
+        starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
+        documents = (self._value(next(self.events), 1) for _ in starts)
+        filled = (document for document in documents if document is not None)
+        first = next(filled, None)
+        if next(filled, None) is not None:
+            raise InputError("holds several YAML documents; a spec describes one block")
+        return first
+
+    def _value(self, event: Any, depth: int) -> Any:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event.anchor, line)
+        if event.tag and event.tag not in _PLAIN_TAGS:
+            raise InputError(f"line {line}: has the tag {reprlib.repr(event.tag)}; a spec is plain data")
+        if depth > MAX_DEPTH:
+            raise InputError(f"line {line}: is nested past the limit of {MAX_DEPTH} levels")
+        before = self.values
+        self.values += 1
+        if isinstance(event, yaml.ScalarEvent):
+            value = _scalar(event)
+        else:
+            value = []
+            while not isinstance(item := next(self.events), yaml.CollectionEndEvent):
+                value.append(self._value(item, depth + 1))
+            if isinstance(event, yaml.MappingStartEvent):
+                value = _unique(zip(value[::2], value[1::2], strict=True))
+        if event.anchor:
+            self.anchors[event.anchor] = value, self.values - before
+        return value
+
+    def _alias(self, anchor: str | None, line: int) -> Any:
+        if anchor not in self.anchors:
+            raise InputError(f"line {line}: the alias {reprlib.repr(anchor)} names no finished value")
+        value, size = self.anchors[anchor]
+        self.values += size
+        self.aliased += size
+        if self.aliased > MAX_ALIASED_VALUES:
+            raise InputError(
+                f"line {line}: aliases repeat more than the limit of {MAX_ALIASED_VALUES:,} values"
+            )
+        return value
+
+
+def _scalar(event: yaml.ScalarEvent) -> Any:
+    text = event.value
+    if event.style:
+        return text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
