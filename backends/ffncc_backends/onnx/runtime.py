@@ -1,0 +1,90 @@
+"""Running a lowered block in ONNX Runtime."""
+
+import os
+
+# Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+from pathlib import Path
+
+import onnxruntime as ort
+
+import onnx
+from ffncc.ir import Array, Graph, Weight
+from ffncc.options import Options
+from ffncc_backends.onnx.builder import Piece
+from ffncc_backends.onnx.lower import Lowered, lower, refer_to
+
+# Sessions that came through a fork. Freeing one would wait for threads that only the parent has.
+_inherited: list[ort.InferenceSession] = []
+
+
+class _Session:
+    """ONNX Runtime's defaults, graph optimiser included, but with threads that rest between calls."""
+
+    def __init__(self, lowered: Lowered, options: Options) -> None:
+        self._lowered, self._options = lowered, options
+
+    def _settings(self) -> ort.SessionOptions:
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads = self._options.threads or len(os.sched_getaffinity(0))
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        return settings
+
+    def _open(self, model: bytes | Path, settings: ort.SessionOptions) -> None:
+        self._session = ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+
+    def __call__(self, x: Array, residual: Array | None) -> Array:
+        batch = (None,) * (self._lowered.rank - 2)
+        feed = {name: rows[batch] for name, rows in (("x", x), ("residual", residual)) if rows is not None}
+        y: Array = self._session.run(["y"], feed)[0]
+        return y.reshape(len(x), -1)
+
+    def describe(self) -> dict[str, str]:
+        model = self._lowered.skeleton
+        return {
+            "runtime": f"ONNX Runtime {ort.__version__}",
+            "model": f"{len(model.graph.node)} nodes of opset {model.opset_import[0].version}",
+        }
+
+
+class FileKernel(_Session):
+    """Runs the file that `lowered` was written to."""
+
+    def __init__(self, path: Path, lowered: Lowered, options: Options) -> None:
+        super().__init__(lowered, options)
+        settings = self._settings()
+        # External weights are then read where they are mapped, and not copied.
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+        self._open(path, settings)
+
+
+class OnnxKernel(_Session):
+    def __init__(self, graph: Graph, options: Options) -> None:
+        super().__init__(lower(graph.expanded(), 2), options)
+        self._weights = graph.weights
+        self._start()
+
+    def _start(self) -> None:
+        """The weights go to the runtime as arrays, since a serialised model cannot pass 2 GB."""
+        tensors: dict[str, ort.OrtValue] = {}
+
+        def lend(tensor: onnx.TensorProto, piece: Piece) -> None:
+            array = piece.array()
+            refer_to(tensor, "memory", 0, array.nbytes)
+            bits = array.view(f"u{array.itemsize}")  # The runtime does not know NumPy's bfloat16.
+            tensors[tensor.name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, tensor.data_type)
+
+        model, settings = self._lowered.model(lend), self._settings()
+        settings.add_external_initializers(list(tensors), list(tensors.values()))
+        self._open(model.SerializeToString(), settings)
+        self._lent, self._process = tensors, os.getpid()
+
+    def __call__(self, x: Array, residual: Array | None) -> Array:
+        if self._process != os.getpid():
+            _inherited.append(self._session)
+            self._start()
+        return super().__call__(x, residual)
+
+    def unpack(self) -> list[Weight]:
+        return list(self._weights)
