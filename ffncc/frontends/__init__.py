@@ -58,9 +58,7 @@ def open_block(
         return read_spec(source if isinstance(source, Mapping) else as_path(source))
     from ffncc.frontends.checkpoint import Checkpoint
 
-    return Checkpoint.open(str(source) if kind == "hub" else as_path(source), revision).blueprint(
-        stack, layer
-    )
+    return Checkpoint(str(source) if kind == "hub" else as_path(source), revision).blueprint(stack, layer)
 
 
 def as_path(source: Source) -> Path:

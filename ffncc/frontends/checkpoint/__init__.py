@@ -1,0 +1,126 @@
+"""Hugging Face checkpoints, read without torch and one layer at a time."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+
+from ffncc.errors import InputError, UnsupportedError
+from ffncc.frontends.blueprint import Blueprint
+from ffncc.frontends.checkpoint.quantized import Decoder, quantization
+from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe, Stored, find_stacks
+from ffncc.frontends.checkpoint.store import Files, Folder, Store, read_mapping
+from ffncc.frontends.tensors import Stack, Tensor
+from ffncc.frontends.wording import blaming, suggest
+
+
+class Checkpoint:
+    def __init__(self, source: Path | str, revision: str | None = None) -> None:
+        """`source` is a folder as a Path, or a hub id."""
+        self.name = str(source)
+        with blaming(self.name):
+            files = _files(source, revision)
+            self.config = read_mapping(files, files.first(("config.json",)))
+            self._declared = find_stacks(self.config)
+            quantization(self.config)
+            if files.has("adapter_config.json"):
+                raise UnsupportedError(
+                    "has an adapter, which changes its weights; merge it and save the model"
+                )
+        self.store = Store(files)
+
+    @cached_property
+    def stacks(self) -> dict[str, ModelStack]:
+        """Those that were saved: a T5 encoder has a whole T5's config."""
+        stacks = self._declared
+        if len(stacks) == 1 or any(stack.prefix for stack in stacks.values()) or not self.store.has_contents:
+            return stacks
+        return {name: stack for name, stack in stacks.items() if self._layers_on_disk(stack)} or stacks
+
+    def depth(self, stack: ModelStack) -> int:
+        return len(self._layers_on_disk(stack)) if stack.depth is None else stack.depth
+
+    def blueprint(self, stack: str | None, layer: int | None) -> Blueprint:
+        with blaming(self.name):
+            chosen = self._choose_stack(stack)
+            depth = self.depth(chosen)
+            where = f"{self.name} {chosen.side}" if len(self.stacks) > 1 else self.name
+            if depth == 0:
+                raise InputError(f"has no {chosen.side} layers")
+            if layer is None and depth > 1:
+                raise InputError(f"has {depth} layers; choose a layer from 0 to {depth - 1}")
+            if not 0 <= (layer := int(layer or 0)) < depth:
+                raise InputError(f"has no layer {layer}; choose a layer from 0 to {depth - 1}")
+            recipe = chosen.recipe(layer)
+            tensors = self._tensors(chosen, recipe)
+        return Blueprint(f"{where} layer {layer}", recipe.spec, tensors)
+
+    def _choose_stack(self, name: str | None) -> ModelStack:
+        stacks = self.stacks
+        if name is None and len(stacks) > 1:
+            raise InputError(f"has more than one stack; set stack to one of: {', '.join(stacks)}")
+        stack = next(iter(stacks.values())) if name is None else stacks.get(name)
+        if stack is None:
+            raise InputError(f"has no stack {name!r}; {suggest(name, stacks)}")
+        return stack
+
+    def _find(self, stack: ModelStack, path: str) -> set[tuple[str, ...]]:
+        """Each prefix under which the pattern `path` lies as whole path parts, and what its groups matched."""
+        tower = rf"(?:model\.)?{stack.prefix}\." if stack.prefix else ""
+        pattern = re.compile(rf"({tower}(?:[^.]+\.)*?){path}\.")
+        return {match.groups() for name in self.store.shards if (match := pattern.match(name))}
+
+    def _layers_on_disk(self, stack: ModelStack) -> set[str]:
+        path = r"(\d+)".join(map(re.escape, stack.layers.path.split("{layer}")))
+        return {layer for _, layer in self._find(stack, path)}
+
+    def _prefix(self, stack: ModelStack, recipe: Recipe) -> str:
+        """A model saved with a head puts its own name before every tensor's."""
+        module = f"{recipe.path}.{next(iter(recipe.weights.values())).name.partition('.')[0]}"
+        prefixes = sorted(prefix for (prefix,) in self._find(stack, re.escape(module)))
+        if not prefixes:
+            raise InputError(f"has no tensors under {module}, where {stack.model_type} keeps this block")
+        if len(prefixes) > 1:
+            raise UnsupportedError(
+                f"has {module} under both {prefixes[0]!r} and {prefixes[1]!r}; save one model"
+            )
+        return f"{prefixes[0]}{recipe.path}."
+
+    def _tensors(self, stack: ModelStack, recipe: Recipe) -> dict[str, Tensor]:
+        prefix = self._prefix(stack, recipe)
+        decoder = Decoder(self.store, {**stack.config, **self.config})
+
+        def find(stored: Stored) -> Tensor:
+            name = prefix + stored.name
+            if "{expert}" not in stored.name:
+                return decoder.weight(name).viewed(stored.view)
+            router = find(recipe.weights["w_router"])
+            count = max(router.shape[0], 1) if router.shape else 1
+            parts = [decoder.weight(prefix + stored.name.format(expert=expert)) for expert in range(count)]
+            return Stack.join(name.replace("{expert}", "*"), parts)
+
+        tensors = {key: find(stored) for key, stored in recipe.weights.items()}
+        # A tensor beside those of the block is a scale, an adapter or a bias that the config disowns.
+        modules = tuple({prefix + _owner(stored.name) for stored in recipe.weights.values()})
+        for name in self.store.shards:
+            if name.startswith(modules) and name not in decoder.used and not name.endswith(_HARMLESS):
+                raise UnsupportedError(
+                    f"has the tensor {name!r}, which a {stack.model_type} block with this config does not use"
+                )
+        return tensors
+
+
+# Calibrated ranges for rounding activations, which ffncc leaves exact.
+_HARMLESS = (".input_scale", ".activation_scale")
+
+
+def _owner(name: str) -> str:
+    """The module that a tensor belongs to, with its dot: mlp.fc1.weight gives `mlp.`."""
+    return name.partition(".")[0] + "."
+
+
+def _files(source: Path | str, revision: str | None) -> Files:
+    if isinstance(source, Path):
+        return Folder(source)
+    from ffncc.frontends.checkpoint.hub import Repository  # Slow to import.
+
+    return Repository(source, revision)

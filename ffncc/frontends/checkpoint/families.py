@@ -1,0 +1,326 @@
+"""Every model_type that loads, as data. Defaults are those of transformers' config classes."""
+
+from dataclasses import replace
+
+from ffncc.frontends.checkpoint.family import Config, Experts, Family, Layers, Setting, Tower, When
+
+
+def _projections(module: str) -> tuple[str, ...]:
+    return (f"{module}.gate_proj", f"{module}.up_proj", f"{module}.down_proj")
+
+
+def _t5_defaults(projection: str, config: Config) -> Config:
+    projection = str(config.get("feed_forward_proj", projection))
+    return {
+        "dense_act_fn": "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-"),
+        "is_gated_act": projection.startswith("gated-"),
+        "num_decoder_layers": config.get("num_layers"),
+    }
+
+
+def _qwen_is_sparse(config: Config, layer: int) -> bool:
+    return layer not in (config.get("mlp_only_layers") or ()) and not (
+        (layer + 1) % Setting("decoder_sparse_step", 1).read(config)
+    )
+
+
+BERT = Family(
+    stacks={"encoder": Layers("encoder.layer.{layer}")},
+    form="post",
+    norm="layer",
+    activation=Setting("hidden_act", "gelu"),
+    eps=Setting("layer_norm_eps", 1e-12),
+    matrices=("intermediate.dense", "output.dense"),
+    norms=("output.LayerNorm",),
+)
+GPT2 = Family(
+    stacks={"decoder": Layers("h.{layer}", "n_layer", "n_inner")},
+    form="pre",
+    norm="layer",
+    activation=Setting("activation_function", "gelu_new"),
+    eps=Setting("layer_norm_epsilon", 1e-5),
+    matrices=("mlp.c_fc", "mlp.c_proj"),
+    norms=("ln_2",),
+    d_model="n_embd",
+    transposed=True,
+)
+BART = Family(
+    stacks={
+        side: Layers(f"{side}.layers.{{layer}}", f"{side}_layers", f"{side}_ffn_dim")
+        for side in ("encoder", "decoder")
+    },
+    form="post",
+    norm="layer",
+    activation=Setting("activation_function", "gelu"),
+    eps=Setting(None, 1e-5),
+    matrices=("fc1", "fc2"),
+    norms=("final_layer_norm",),
+    d_model="d_model",
+)
+T5 = Family(
+    stacks={
+        "encoder": Layers("encoder.block.{layer}.layer.1", "num_layers", "d_ff"),
+        "decoder": Layers("decoder.block.{layer}.layer.2", "num_decoder_layers", "d_ff"),
+    },
+    form="pre",
+    norm="rms",
+    activation=Setting("dense_act_fn"),
+    eps=Setting("layer_norm_epsilon", 1e-6),
+    matrices=("DenseReluDense.wi", "DenseReluDense.wo"),
+    norms=("layer_norm",),
+    bias=False,
+    d_model="d_model",
+    variants=(
+        When(
+            "is_gated_act", True, {"matrices": tuple(f"DenseReluDense.{w}" for w in ("wi_0", "wi_1", "wo"))}
+        ),
+    ),
+    derived=lambda config: _t5_defaults("relu", config),
+)
+CLIP = Family(
+    stacks={"encoder": Layers("encoder.layers.{layer}")},
+    form="pre",
+    norm="layer",
+    activation=Setting("hidden_act", "quick_gelu"),
+    eps=Setting("layer_norm_eps", 1e-5),
+    matrices=("mlp.fc1", "mlp.fc2"),
+    norms=("layer_norm2",),
+)
+SIGLIP = CLIP.but(activation=Setting("hidden_act", "gelu_pytorch_tanh"), eps=Setting("layer_norm_eps", 1e-6))
+NEOX = Family(
+    stacks={"decoder": Layers("layers.{layer}")},
+    form="parallel",
+    norm="layer",
+    activation=Setting("hidden_act", "gelu"),
+    eps=Setting("layer_norm_eps", 1e-5),
+    matrices=("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
+    norms=("post_attention_layernorm",),
+)
+MISTRAL = Family(
+    stacks={"decoder": Layers("layers.{layer}")},
+    form="pre",
+    norm="rms",
+    activation=Setting("hidden_act", "silu"),
+    eps=Setting("rms_norm_eps", 1e-6),
+    matrices=_projections("mlp"),
+    norms=("post_attention_layernorm",),
+    bias=False,
+)
+GEMMA2 = MISTRAL.but(
+    form="sandwich",
+    norm="rms1",
+    activation=Setting("hidden_activation", "gelu_pytorch_tanh"),
+    norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+)
+
+_MLP_BIAS = When("mlp_bias", True, {"bias": True})
+_SOFTMAX = {"score": Setting(None, "softmax"), "normalize": Setting(None, True)}
+_QWEN3_EXPERTS = Experts(
+    router="mlp.gate",
+    matrices=_projections("mlp.experts.{expert}"),
+    rule=_SOFTMAX
+    | {
+        "count": Setting("num_experts"),
+        "top_k": Setting("num_experts_per_tok", 8),
+        "normalize": Setting("norm_topk_prob", False),
+    },
+    d_ff="moe_intermediate_size",
+    sparse=_qwen_is_sparse,
+)
+_DEEPSEEK2_RULE = _SOFTMAX | {
+    "count": Setting("n_routed_experts"),
+    "top_k": Setting("num_experts_per_tok"),
+    "normalize": Setting(None, False),
+    "scale": Setting("routed_scaling_factor", 1.0),
+}
+_DEEPSEEK2_EXPERTS = replace(
+    _QWEN3_EXPERTS,
+    rule=_DEEPSEEK2_RULE,
+    sparse=lambda config, layer: layer >= Setting("first_k_dense_replace", 0).read(config),
+    shared=_projections("mlp.shared_experts"),
+    shared_d_ff=("n_shared_experts", "moe_intermediate_size"),
+)
+_DEEPSEEK2_GROUPED = replace(
+    _DEEPSEEK2_EXPERTS,
+    rule=_DEEPSEEK2_RULE | {"groups": Setting("n_group"), "top_groups": Setting("topk_group")},
+)
+
+FAMILIES: dict[str, Family] = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet", "electra"), BERT),
+    "albert": BERT.but(
+        stacks={
+            "encoder": Layers(
+                "encoder.albert_layer_groups.{layer}.albert_layers.0", groups=Setting("num_hidden_groups", 1)
+            )
+        },
+        activation=Setting("hidden_act", "gelu_new"),
+        matrices=("ffn", "ffn_output"),
+        norms=("full_layer_layer_norm",),
+        requires={"inner_group_num": (1,)},
+        derived=lambda _config: {"num_hidden_layers": 12},
+    ),
+    "distilbert": BERT.but(
+        stacks={"encoder": Layers("transformer.layer.{layer}", "n_layers", "hidden_dim")},
+        activation=Setting("activation", "gelu"),
+        eps=Setting(None, 1e-12),
+        matrices=("ffn.lin1", "ffn.lin2"),
+        norms=("output_layer_norm",),
+        d_model="dim",
+    ),
+    "openai-gpt": GPT2.but(
+        stacks={"decoder": Layers("h.{layer}", "n_layer", None)},
+        form="post",
+        activation=Setting("afn", "gelu"),
+        gelu_is_tanh=True,
+    ),
+    "gpt2": GPT2,
+    "gpt_neo": GPT2.but(
+        stacks={"decoder": Layers("h.{layer}", "num_layers")}, d_model="hidden_size", transposed=False
+    ),
+    "gptj": GPT2.but(
+        form="parallel", matrices=("mlp.fc_in", "mlp.fc_out"), norms=("ln_1",), transposed=False
+    ),
+    "gpt_neox": NEOX.but(variants=(When("use_parallel_residual", False, {"form": "pre"}),)),
+    "phi": NEOX.but(
+        activation=Setting("hidden_act", "gelu_new"),
+        matrices=("mlp.fc1", "mlp.fc2"),
+        norms=("input_layernorm",),
+    ),
+    "opt": BART.but(
+        stacks={"decoder": Layers("decoder.layers.{layer}", d_ff="ffn_dim")},
+        form="pre",
+        activation=Setting("activation_function", "relu"),
+        d_model="hidden_size",
+        variants=(
+            When("do_layer_norm_before", False, {"form": "post"}),
+            When("enable_bias", False, {"bias": False}),
+            When("layer_norm_elementwise_affine", False, {"norms": ()}),
+        ),
+    ),
+    **dict.fromkeys(("bart", "marian"), BART),
+    **dict.fromkeys(("whisper", "mbart"), BART.but(form="pre")),
+    "trocr": BART.but(stacks={"decoder": BART.stacks["decoder"]}),
+    "t5": T5,
+    "mt5": T5.but(derived=lambda config: _t5_defaults("gated-gelu", config)),
+    "vit": BERT.but(form="pre", norms=("layernorm_after",)),
+    "dinov2": BERT.but(
+        stacks={"encoder": Layers("encoder.layer.{layer}", d_ff=None)},
+        form="pre",
+        eps=Setting("layer_norm_eps", 1e-6),
+        matrices=("mlp.fc1", "mlp.fc2"),
+        norms=("norm2",),
+        layer_scale="layer_scale2.lambda1",
+        variants=(
+            When(
+                "use_swiglu_ffn",
+                True,
+                {
+                    "activation": Setting(None, "silu"),
+                    "matrices": ("mlp.weights_in", "mlp.weights_in", "mlp.weights_out"),
+                    "fused": "halves",
+                },
+            ),
+        ),
+    ),
+    **dict.fromkeys(("clip_text_model", "clip_vision_model"), CLIP),
+    **dict.fromkeys(("siglip_text_model", "siglip_vision_model"), SIGLIP),
+    "llama": MISTRAL.but(variants=(_MLP_BIAS,)),
+    **dict.fromkeys(("mistral", "qwen2", "qwen3"), MISTRAL),
+    "phi3": MISTRAL.but(
+        eps=Setting("rms_norm_eps", 1e-5),
+        matrices=("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj"),
+        fused="halves",
+    ),
+    "gemma": MISTRAL.but(
+        norm="rms1", activation=Setting("hidden_act", "gelu_pytorch_tanh"), gelu_is_tanh=True
+    ),
+    **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
+    "mixtral": MISTRAL.but(
+        eps=Setting("rms_norm_eps", 1e-5),
+        experts=Experts(
+            router="block_sparse_moe.gate",
+            matrices=tuple(f"block_sparse_moe.experts.{{expert}}.{w}" for w in ("w1", "w3", "w2")),
+            rule=_SOFTMAX
+            | {"count": Setting("num_local_experts"), "top_k": Setting("num_experts_per_tok", 2)},
+        ),
+    ),
+    "qwen2_moe": MISTRAL.but(
+        experts=replace(
+            _QWEN3_EXPERTS,
+            rule={**_QWEN3_EXPERTS.rule, "top_k": Setting("num_experts_per_tok", 4)},
+            shared=_projections("mlp.shared_expert"),
+            shared_d_ff=("shared_expert_intermediate_size",),
+            shared_switch="mlp.shared_expert_gate",
+        )
+    ),
+    "qwen3_moe": MISTRAL.but(
+        experts=_QWEN3_EXPERTS, derived=lambda config: {"num_experts": config.get("num_local_experts")}
+    ),
+    "deepseek_v2": MISTRAL.but(
+        experts=_DEEPSEEK2_EXPERTS,
+        variants=(_MLP_BIAS, When("topk_method", "group_limited_greedy", {"experts": _DEEPSEEK2_GROUPED})),
+        requires={"topk_method": ("greedy", "group_limited_greedy"), "scoring_func": ("softmax",)},
+    ),
+    "deepseek_v3": MISTRAL.but(
+        experts=replace(
+            _DEEPSEEK2_EXPERTS,
+            rule={
+                "count": Setting("n_routed_experts"),
+                "top_k": Setting("num_experts_per_tok", 8),
+                "score": Setting(None, "sigmoid"),
+                "normalize": Setting("norm_topk_prob", True),
+                "scale": Setting("routed_scaling_factor", 2.5),
+                "groups": Setting("n_group", 8),
+                "top_groups": Setting("topk_group", 4),
+                "group_top": Setting(None, 2),
+            },
+            sparse=lambda config, layer: layer >= Setting("first_k_dense_replace", 3).read(config),
+            choice_bias="mlp.gate.e_score_correction_bias",
+        ),
+        requires={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",)},
+    ),
+    "gpt_oss": MISTRAL.but(
+        activation=Setting(None, "quick_gelu"),
+        eps=Setting("rms_norm_eps", 1e-5),
+        slope=Setting("swiglu_alpha", 1.702),
+        limit=Setting("swiglu_limit", 7.0),
+        transposed=True,
+        fused="interleaved",
+        bare_names=True,
+        experts=Experts(
+            router="mlp.router",
+            matrices=("mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+            rule=_SOFTMAX
+            | {"count": Setting("num_local_experts"), "top_k": Setting("num_experts_per_tok", 4)},
+            bias=True,
+        ),
+    ),
+}
+
+
+def _dual_encoder(name: str) -> dict[str, Tower]:
+    return {
+        side: Tower(f"{side}_config", f"{name}_{side}_model", f"{side}_model") for side in ("text", "vision")
+    }
+
+
+def _vision_language(text: str, vision: str) -> dict[str, Tower]:
+    return {
+        "text": Tower("text_config", text, "language_model"),
+        "vision": Tower("vision_config", vision, "vision_tower"),
+    }
+
+
+# Models that are made of the families above. `stack` names the tower.
+WRAPPERS: dict[str, dict[str, Tower]] = {
+    "clip": _dual_encoder("clip"),
+    "siglip": _dual_encoder("siglip"),
+    **dict.fromkeys(("llava", "llava_next"), _vision_language("llama", "clip_vision_model")),
+    "paligemma": _vision_language("gemma", "siglip_vision_model"),
+    "gemma3": _vision_language("gemma3_text", "siglip_vision_model"),
+    "mistral3": _vision_language("mistral", "pixtral"),
+    **dict.fromkeys(
+        ("encoder-decoder", "vision-encoder-decoder"),
+        {side: Tower(side, None, side) for side in ("encoder", "decoder")},
+    ),
+}

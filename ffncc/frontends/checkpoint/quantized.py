@@ -1,0 +1,124 @@
+"""Stored tensors as the weights that they stand for: plain, block FP8 or MXFP4."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from ffncc.errors import InputError, ShapeError, UnsupportedError
+from ffncc.frontends.checkpoint.family import Config
+from ffncc.frontends.checkpoint.store import Store
+from ffncc.frontends.tensors import Stack, Tensor
+from ffncc.ir import BFLOAT16, Array
+from ffncc.ir.precision import spread
+from ffncc.ir.weights import FLOAT_DTYPES
+
+_FLOATS = (*FLOAT_DTYPES, np.dtype(np.float64))
+_OLD_SUFFIXES = {".weight": ".gamma", ".bias": ".beta"}
+_MXFP4_BYTES = 16  # A block is 32 values of 4 bits.
+
+
+class Decoder:
+    """Remembers the names that it has used, so that a tensor which nothing explains can be refused."""
+
+    def __init__(self, store: Store, config: Config) -> None:
+        self.store, self.used = store, set[str]()
+        self.method, self.block = quantization(config)
+
+    def weight(self, name: str) -> Tensor:
+        if self.method == "mxfp4" and f"{name}_blocks" in self.store:
+            return _mxfp4(name, self._take(f"{name}_blocks"), self._take(f"{name}_scales"))
+        for suffix, old in _OLD_SUFFIXES.items():
+            if (
+                name not in self.store
+                and name.endswith(suffix)
+                and name.removesuffix(suffix) + old in self.store
+            ):
+                name = name.removesuffix(suffix) + old
+        tensor = self._take(name)
+        if self.method == "fp8" and tensor.dtype == ml_dtypes.float8_e4m3fn:
+            return _block_fp8(tensor, self._take(f"{name}_scale_inv"), self.block)
+        if tensor.dtype not in _FLOATS:
+            raise UnsupportedError(
+                f"{name} is stored as {tensor.dtype.name}, and no quantization_config says how to decode that"
+            )
+        return tensor
+
+    def _take(self, name: str) -> Tensor:
+        self.used.add(name)
+        return self.store[name]
+
+
+def quantization(config: Config) -> tuple[str | None, tuple[int, int]]:
+    """The method, and FP8's block size. Refuses the methods that cannot be decoded exactly."""
+    settings = config.get("quantization_config")
+    if settings is None:
+        return None, (0, 0)
+    method = settings.get("quant_method") if isinstance(settings, Mapping) else None
+    if method not in ("fp8", "mxfp4"):
+        raise UnsupportedError(
+            f"quantization_config has quant_method {reprlib.repr(method)}, and ffncc decodes only fp8 and "
+            "mxfp4; load the model that it was made from"
+        )
+    match settings.get("weight_block_size", [128, 128]):
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return method, (rows, columns)
+        case other:
+            raise UnsupportedError(
+                f"quantization_config has weight_block_size {reprlib.repr(other)}; expected two sizes"
+            )
+
+
+def _block_fp8(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    grid = tuple(-(-size // step) for size, step in zip(values.shape, block, strict=False))
+    if len(values.shape) != len(block) or scales.shape != grid:
+        raise ShapeError(
+            f"{scales.name} has shape {scales.shape}; expected one scale for each {block} of {values.shape}"
+        )
+    if scales.dtype not in (*_FLOATS, ml_dtypes.float8_e8m0fnu):
+        raise InputError(f"{scales.name} holds {scales.dtype.name}; expected floating-point scales")
+
+    def decode() -> Array:
+        weight, (rows, columns) = values.read().astype(np.float32), map(min, block, values.shape)
+        # Despite the name "scale_inv", the scale multiplies.
+        with np.errstate(all="ignore"):  # A weight that is not finite is refused by name later.
+            for band, factors in enumerate(scales.read().astype(np.float32)):
+                weight[band * rows : (band + 1) * rows] *= spread(factors, columns, weight.shape[1])
+        return weight
+
+    return replace(values, dtype=np.dtype(np.float32), whole=decode)
+
+
+def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Tensor:
+    """As (experts, in, out), like the same tensor unquantized. bfloat16 holds every value exactly."""
+    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MXFP4_BYTES) or 0 in scales.shape:
+        raise ShapeError(
+            f"{blocks.name} has shape {blocks.shape} and its scales {scales.shape}; "
+            "expected (experts, out, in / 32, 16) and (experts, out, in / 32)"
+        )
+    if blocks.dtype != np.uint8 or scales.dtype not in (np.uint8, ml_dtypes.float8_e8m0fnu):
+        raise InputError(f"{blocks.name} and its scales must hold bytes")
+    experts, out, groups = scales.shape
+    # The two values that each byte stands for at each scale, low nibble first.
+    codes = np.arange(256, dtype=np.uint8)
+    pairs = np.stack([codes & 15, codes >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    with np.errstate(over="ignore"):
+        table = (codes.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)[:, None, None] * pairs).astype(
+            BFLOAT16
+        )
+
+    def decode(expert: int) -> Array:
+        exponents = scales.read()[expert].view(np.uint8)[..., None]
+        return (
+            np.asarray(table.view(np.uint32)[exponents, blocks.read()[expert], 0].view(BFLOAT16))
+            .reshape(out, -1)
+            .T
+        )
+
+    shape = (groups * 2 * _MXFP4_BYTES, out)
+    return Stack.join(
+        name, [Tensor(name, shape, BFLOAT16, partial(decode, expert)) for expert in range(experts)]
+    )

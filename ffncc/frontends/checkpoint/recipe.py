@@ -1,0 +1,197 @@
+"""What a model's config says about its feed-forward blocks. No tensor is needed for that."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ffncc.errors import InputError, UnsupportedError
+from ffncc.frontends import layout
+from ffncc.frontends.checkpoint.families import FAMILIES, WRAPPERS
+from ffncc.frontends.checkpoint.family import Config, Experts, Family, Layers
+from ffncc.frontends.schema import Spec, find_activation
+from ffncc.frontends.wording import suggest
+from ffncc.ir import Array
+
+MAX_LAYERS = 1 << 12  # LLaMA 3.1 405B has 126.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a weight lies within its layer. `{expert}` in the name stands for each expert's number."""
+
+    name: str
+    transposed: bool = False
+    half: int | None = None  # of a fused tensor: 0 is the gate and 1 the up
+    interleaved: bool = False
+    is_bias: bool = False
+
+    def view(self, values: Array) -> Array:
+        """The weight, as (out, in), from the stored tensor."""
+        values = values.swapaxes(-1, -2) if self.transposed and values.ndim > 1 else values
+        axis = values.ndim - (1 if self.is_bias else 2)
+        if self.half is None or axis < 0:
+            return values
+        middle = values.shape[axis] // 2
+        halves = (
+            (slice(0, None, 2), slice(1, None, 2))
+            if self.interleaved
+            else (slice(middle), slice(middle, None))
+        )
+        return values[(slice(None),) * axis + (halves[self.half],)]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One layer's block. `path` lacks the model's own prefix, and `weights` goes by the spec's names."""
+
+    spec: Spec
+    path: str
+    weights: Mapping[str, Stored]
+
+
+@dataclass(frozen=True)
+class ModelStack:
+    """One stack of layers of a model. In a wrapper, `prefix` is a part of all its tensors' paths."""
+
+    model_type: str
+    config: Config
+    side: str
+    prefix: str | None = None
+
+    @property
+    def family(self) -> Family:
+        """The family's row, as the config varies it."""
+        family, settings = _row(self.model_type), self.settings
+        for key, allowed in family.requires.items():
+            if settings.get(key, allowed[0]) not in allowed:
+                raise UnsupportedError(
+                    f"config.json has {key} = {reprlib.repr(settings[key])}, and {self.model_type} "
+                    f"can be reproduced only with {' or '.join(map(str, allowed))}"
+                )
+        for variant in family.variants:
+            family = family.but(**variant.changes) if variant.holds(settings) else family
+        return family
+
+    @property
+    def settings(self) -> Config:
+        derived = _row(self.model_type).derived(self.config)
+        return {**self.config, **{key: derived[key] for key in derived if self.config.get(key) is None}}
+
+    @property
+    def layers(self) -> Layers:
+        """A wrapper has its own name for a family's only stack."""
+        stacks = self.family.stacks
+        return stacks.get(self.side) or next(iter(stacks.values()))
+
+    @property
+    def depth(self) -> int | None:
+        """The number of layers, if the config gives it."""
+        key = self.layers.count
+        depth = self.settings.get(key)
+        if depth is not None and (type(depth) is not int or not 0 <= depth <= MAX_LAYERS):
+            raise InputError(
+                f"config.json has {key} = {reprlib.repr(depth)}; expected up to {MAX_LAYERS} layers"
+            )
+        return depth
+
+    def recipe(self, layer: int) -> Recipe:
+        family, config, layers = self.family, self.settings, self.layers
+        try:
+            if layers.groups:
+                layer = int(layer / (self.depth / layers.groups.read(config)))
+            experts = family.experts if family.experts and family.experts.sparse(config, layer) else None
+            d_ff = experts.d_ff if experts else layers.d_ff
+            spec = _describe(family, experts, config) | {"d_ff": config.get(d_ff) if d_ff else None}
+            return Recipe(Spec.parse(spec), layers.path.format(layer=layer), _weights(family, experts))
+        except InputError as error:
+            raise InputError(f"config.json describes a block in which {error}") from error
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise InputError(f"config.json has a count that is not a positive number ({error})") from error
+
+
+def _row(model_type: str) -> Family:
+    if model_type not in FAMILIES:
+        choices = suggest(model_type, sorted([*FAMILIES, *WRAPPERS]))
+        raise UnsupportedError(f"model_type {reprlib.repr(model_type)} is not supported; {choices}")
+    return FAMILIES[model_type]
+
+
+def find_stacks(config: Config) -> dict[str, ModelStack]:
+    """A model's stacks, by the names that `stack=` takes. `config` is config.json's contents."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise InputError("config.json has no model_type, so the model's family is unknown")
+    if model_type not in WRAPPERS:
+        return {side: ModelStack(model_type, config, side) for side in _row(model_type).stacks}
+    stacks = {}
+    for side, tower in WRAPPERS[model_type].items():
+        # Old CLIP configs have a second copy, which wins.
+        inner = config.get(f"{tower.config}_dict")
+        inner = config.get(tower.config) if inner is None else inner
+        if not isinstance(inner, Mapping):
+            raise InputError(f"config.json has no {tower.config}, which a {model_type} model needs")
+        stacks[side] = ModelStack(str(inner.get("model_type") or tower.model_type), inner, side, tower.prefix)
+    return stacks
+
+
+def _describe(family: Family, experts: Experts | None, config: Config) -> dict[str, Any]:
+    word = family.activation.read(config)
+    activation = "gelu_tanh" if word == "gelu" and family.gelu_is_tanh else find_activation(word)
+    if activation is None:
+        raise UnsupportedError(
+            f"config.json has {family.activation.key} = {reprlib.repr(word)}, an activation that ffncc lacks"
+        )
+    spec = {
+        "d_model": config.get(family.d_model),
+        "activation": activation,
+        "gated": len(family.matrices) == len(layout.GATED),
+        "slope": family.slope.read(config),
+        "limit": family.limit.read(config),
+        "residual": "parallel" if family.form == "parallel" else True,
+        "norm": {
+            "kind": "layer" if family.norm == "layer" else "rms",
+            "position": "pre" if family.form == "parallel" else family.form,
+            "eps": family.eps.read(config),
+            "unit_offset": family.norm == "rms1",
+        },
+    }
+    if experts:
+        rule = {key: setting.read(config) for key, setting in experts.rule.items()}
+        factors = [config.get(key) for key in experts.shared_d_ff]
+        if factors and all(isinstance(factor, int) for factor in factors):
+            rule["shared_d_ff"] = math.prod(factors)
+        spec["experts"] = rule
+    return spec
+
+
+def _weights(family: Family, experts: Experts | None) -> dict[str, Stored]:
+    def network(modules: tuple[str, ...], bias: bool, prefix: str = "") -> dict[str, Stored]:
+        stored = {}
+        keys = layout.GATED if len(modules) == len(layout.GATED) else layout.PLAIN
+        weight_suffix, bias_suffix = ("", "_bias") if family.bare_names else (".weight", ".bias")
+        interleaved = family.fused == "interleaved"
+        for position, (key, module) in enumerate(zip(keys, modules, strict=True)):
+            half = position if family.fused and key != "w_down" else None
+            stored[prefix + key] = Stored(module + weight_suffix, family.transposed, half, interleaved)
+            if bias:
+                stored[prefix + layout.bias_of(key)] = Stored(
+                    module + bias_suffix, False, half, interleaved, True
+                )
+        return stored
+
+    weights = network(experts.matrices, experts.bias) if experts else network(family.matrices, family.bias)
+    names = {"layer_scale": family.layer_scale}
+    for key, module in zip(("norm", "sandwich"), family.norms, strict=False):
+        names[f"{key}_scale"] = f"{module}.weight"
+        names[f"{key}_bias"] = f"{module}.bias" if family.norm == "layer" else None
+    if experts:
+        weights |= network(experts.shared, family.bias, layout.SHARED) if experts.shared else {}
+        names |= {
+            "w_router": f"{experts.router}.weight",
+            "b_router": f"{experts.router}.bias" if experts.bias else None,
+            "choice_bias": experts.choice_bias,
+            "shared_switch": experts.shared_switch and f"{experts.shared_switch}.weight",
+        }
+    return weights | {key: Stored(name) for key, name in names.items() if name}
