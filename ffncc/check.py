@@ -1,9 +1,9 @@
 """The accuracy contract: how far an output is from the graph as written, computed in float64."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from ffncc.arrays import Widths
 from ffncc.ir import Array, Graph, Input, Node, Route
 from ffncc.ir.reference import evaluate, trace
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+Run = Callable[[Array, Array | None], Array]
 
 ULP = float(np.finfo(np.float32).eps)
 # Where the maths cancels, a token may be this many times as wrong as the unfused float32 graph.
@@ -95,15 +94,15 @@ class Reference:
         pieces = (slice(start, start + _TOKENS_AT_ONCE) for start in range(0, len(self.x), _TOKENS_AT_ONCE))
         return np.concatenate([evaluate(self.graph, *self.inputs(piece)) for piece in pieces])
 
-    def check(
-        self, kernel: "Callable[[Array, Array | None], Array]", tolerance: float, counts: "Sequence[int]" = ()
-    ) -> Measurement:
-        """Run `kernel` on all the rows, and on batches of `counts` tokens, which repeat them as needed."""
-        results = []
-        for count in (len(self.x), *counts):
-            tokens = np.arange(count) % len(self.x)
-            results.append(self.measure(kernel(*self.inputs(tokens)), tolerance, tokens))
+    def check(self, kernel: Run, tolerance: float, counts: Sequence[int] = ()) -> Measurement:
+        """The worst of one batch with all the rows, and batches of `counts` tokens."""
+        results = [self.check_batch(kernel, tolerance, count) for count in (len(self.x), *counts)]
         return max(results, key=lambda result: (not result.ok, result.error))
+
+    def check_batch(self, kernel: Run, tolerance: float, count: int) -> Measurement:
+        """Run `kernel` on `count` tokens, repeating the rows as needed."""
+        tokens = np.arange(count) % len(self.x)
+        return self.measure(kernel(*self.inputs(tokens)), tolerance, tokens)
 
     def measure(self, y: Array, tolerance: float, tokens: Array | None = None) -> Measurement:
         """Judge `y`, whose rows are the outputs for `tokens`; by default for all, in order."""
@@ -124,7 +123,7 @@ class Reference:
         worst = int(np.argmax(errors))
         return Measurement(float(errors[worst]), int(tokens[worst]), True, excused)
 
-    def _tied_answers(self, token: int) -> "Iterator[Array]":
+    def _tied_answers(self, token: int) -> Iterator[Array]:
         """The exact output for each other choice of experts that float32 rounding could lead to."""
         inputs, rng = self.inputs(slice(token, token + 1)), np.random.default_rng(0)
         for route in (node for node in self.graph.nodes if isinstance(node, Route)):

@@ -1,48 +1,87 @@
 """Graph in, checked callable out."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from ffncc.backend import Kernel, find_backend
-from ffncc.check import Measurement, tolerance_for
+from ffncc.backend import Kernel, Tunable, find_backend
+from ffncc.check import Measurement
 from ffncc.compiled import Compiled
-from ffncc.errors import AccuracyError, InputError
-from ffncc.ir import Activation, Graph
+from ffncc.errors import AccuracyError
+from ffncc.ir import Graph
 from ffncc.ir.record import to_record
 from ffncc.options import Options
+from ffncc.passes.quantize import precisions
 from ffncc.planner import Plan, plans
 from ffncc.report import Report
-
-# Kernels take other paths for few tokens, and for many.
-_CHECKED_COUNTS = (1, 3)
-
-
-def require_graph(graph: object) -> None:
-    if not isinstance(graph, Graph):
-        raise InputError(f"expected a graph, not a {type(graph).__name__}; make one with ffncc.load(...)")
-
-
-def plan(graph: Graph, options: Options, portable: bool = False) -> Plan:
-    """The fastest plan that holds the tolerance; with `portable`, the narrowest, since no machine is timed."""
-    require_graph(graph)
-    return next(plans(graph, options, portable))
+from ffncc.tuning import recall, tune
 
 
 def compile(graph: Graph, **settings: Any) -> Compiled:
     """Build `graph` and check the result against float64. `ffncc.options.Options` lists the settings."""
-    require_graph(graph)
     options = Options.parse(settings)
-    backend = find_backend(options.backend)
-    for planned in plans(graph, options):
-        kernel = backend.build(planned.graph, options)
-        result = planned.reference.check(kernel, options.tolerance, _CHECKED_COUNTS)
+    planned, kernel, report = build_checked(graph, options, lambda lowered: build(lowered, options))
+    if options.tune:
+        report = _tune(planned, kernel, report, options)
+    return Compiled(kernel, to_record(planned.graph), report, options)
+
+
+def plan(graph: Graph, options: Options, portable: bool = False) -> Plan:
+    """The plan that `compile` would try first."""
+    return next(plans(graph, options, portable))
+
+
+def build(lowered: Graph, options: Options) -> Kernel:
+    """An unchecked kernel, with the schedules that earlier tuning found."""
+    kernel = find_backend(options.backend).build(lowered, options)
+    if isinstance(kernel, Tunable):
+        recall(kernel)
+    return kernel
+
+
+def check(planned: Plan, kernel: Kernel, tolerance: float) -> Measurement:
+    """A kernel may run other code in each range of token counts, so it gets a batch from each."""
+    counts = [1, *(largest + 1 for largest in getattr(kernel, "token_ranges", ())[:-1])]
+    return planned.reference.check(kernel, tolerance, counts)
+
+
+def build_checked(
+    graph: Graph, options: Options, build: Callable[[Graph], Kernel], portable: bool = False
+) -> tuple[Plan, Kernel, Report]:
+    """The fastest plan whose kernel passes the check."""
+    rejected = []
+    for planned in plans(graph, options, portable):
+        kernel = build(planned.graph)
+        result = check(planned, kernel, options.tolerance)
         if result.ok:
-            report = _report(graph, planned, kernel, options, result)
-            return Compiled(kernel, to_record(planned.graph), report, options)
-    raise AccuracyError(f"{graph.name}: error {result.error:.2e}; needs {tolerance_for(result.error)}")
+            return planned, kernel, _report(graph, planned, kernel, options, result, rejected)
+        rejected.append(f"a faster plan was built, and dropped for an error of {result.error:.2e}")
+    raise AccuracyError(
+        f"{graph.name}: the {options.backend} kernel has an error of {result.error:.2e} at token "
+        f"{result.token} of {planned.reference.label}, past the tolerance of {options.tolerance:g}; "
+        "`ffncc verify` shows where it starts"
+    )
 
 
-def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, result: Measurement) -> Report:
-    nodes = planned.graph.expanded().nodes
+def _tune(planned: Plan, kernel: Kernel, report: Report, options: Options) -> Report:
+    if not isinstance(kernel, Tunable):
+        note = f"tune has no effect: this {options.backend} kernel has no schedule to search"
+        return dataclasses.replace(report, notes=[*report.notes, note])
+
+    def is_right(count: int) -> bool:
+        return planned.reference.check_batch(kernel, options.tolerance, count).ok
+
+    tuning = tune(kernel, options.tune, is_right, tokens=options.tokens, label=report.name)
+    ranges = [dataclasses.asdict(result) for result in tuning.ranges]
+    return dataclasses.replace(report, schedule=kernel.describe(), tuning=ranges, tuning_table=str(tuning))
+
+
+def _report(
+    graph: Graph, planned: Plan, kernel: Kernel, options: Options, result: Measurement, rejected: list[str]
+) -> Report:
+    notes = [*planned.notes, *rejected]
+    if result.excused:
+        notes.append("tokens past the tolerance pass because the unfused float32 graph is about as far off")
     return Report(
         name=graph.name,
         backend=options.backend,
@@ -53,8 +92,8 @@ def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, resul
         weight_bytes=sum(weight.nbytes for weight in planned.graph.weights),
         flops_per_token=planned.graph.flops_per_token,
         passes={step.name: list(step.changes) for step in planned.steps if step.changes},
-        gelu=next((node.form for node in nodes if isinstance(node, Activation) and node.form), None),
-        precisions={m.w.name: m.w.storage for m in planned.graph.matmuls},
+        gelu=planned.gelu,
+        precisions=precisions(planned.graph),
         schedule=kernel.describe(),
         tolerance=options.tolerance,
         error=result.error,
@@ -62,5 +101,5 @@ def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, resul
         ir_before=str(graph),
         ir_after=str(planned.graph),
         trials=planned.trials,
-        notes=planned.notes,
+        notes=notes,
     )

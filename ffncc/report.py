@@ -49,6 +49,8 @@ class Report:
     ir_after: str
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    tuning: list[dict[str, Any]] = field(default_factory=list)  # for each range of token counts
+    tuning_table: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -69,6 +71,7 @@ class Report:
             *([("gelu", self.gelu)] if self.gelu else []),
             *(("precision", f"{name}: {precision}") for name, precision in self.precisions.items()),
             *self.schedule.items(),
+            *(("tuning", line) for line in self.tuning_table.splitlines()),
             ("error", f"{error} (tolerance {self.tolerance:g})"),
             *(("note", note) for note in self.notes),
         ]

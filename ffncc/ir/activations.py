@@ -49,12 +49,17 @@ Formula = Callable[[Ops, Value], Value]
 
 @dataclass(frozen=True)
 class Form:
-    """One way to compute `function`. `cost` counts vector instructions."""
+    """One way to compute `function`, a GELU.
+
+    `cost` counts vector instructions, with 8 for a division and 9 for an exp2. `error` bounds
+    |form(x) − function(x)| / |x| over the normal float32 numbers: the error in the factor that gates x.
+    """
 
     name: str
     function: str
     formula: Formula
     cost: int
+    error: float
 
 
 def polynomial(ops: Ops, x: Value, coefficients: Sequence[float]) -> Value:
@@ -79,7 +84,7 @@ def _gated64(x: Array, gate: Array) -> Array:
     return np.where(gate == 0, 0, x) * gate
 
 
-_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+TANH_SCALE, TANH_CUBIC = _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 # The meaning of each function in float64. The second argument is quick_gelu's slope.
 FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {
@@ -88,7 +93,7 @@ FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {
     "relu2": lambda x, _: np.maximum(x, 0) ** 2,
     "gelu": lambda x, _: _gated64(x, _normal_cdf64(x)),
     # (1 + tanh(z)) / 2 = sigmoid(2z), which does not cancel for negative z.
-    "gelu_tanh": lambda x, _: _gated64(x, _sigmoid64(2 * _TANH_SCALE * (x + _TANH_CUBIC * x**3))),
+    "gelu_tanh": lambda x, _: _gated64(x, _sigmoid64(2 * TANH_SCALE * (x + TANH_CUBIC * x**3))),
     "quick_gelu": lambda x, slope: _gated64(x, _sigmoid64(slope * x)),
     "silu": lambda x, _: _gated64(x, _sigmoid64(x)),
     "sigmoid": lambda x, _: _sigmoid64(x),
@@ -124,35 +129,64 @@ def _relu2(ops: Ops, x: Value) -> Value:
 
 def _gelu_tanh(ops: Ops, x: Value) -> Value:
     size = ops.share(ops.at_most(ops.abs(x), 12))
-    factor = -2 * _TANH_SCALE * LOG2_E
-    return _times_sigmoid(ops, x, size, size * polynomial(ops, size * size, [factor * _TANH_CUBIC, factor]))
+    factor = -2 * TANH_SCALE * LOG2_E
+    return _times_sigmoid(ops, x, size, size * polynomial(ops, size * size, [factor * TANH_CUBIC, factor]))
+
+
+# Each GELU is relu(x) − t g(t), with t = |x| and a tail g that falls from 1/2 to 0. Computing the tail
+# alone cannot cancel, and gives exactly x or 0 far from the origin. The coefficients are minimax fits.
+
+_ERF_TAIL_END = 15  # exp(−t²/2) is 0 in float32 from here on.
 
 
 def _gelu_erf(ops: Ops, x: Value) -> Value:
-    size = ops.share(ops.at_most(ops.abs(x), 15))
-    t = ops.share(ops.constant(1) / ops.fma(size, ops.constant(0.3), ops.constant(1)))
-    series = polynomial(
-        ops,
-        t,
-        [
-            0.0044809162,
-            0.015431322,
-            -0.11859792,
-            0.165886823,
-            -0.028260034,
-            0.118785995,
-            0.102154926,
-            0.120474164,
-            0.119643852,
-        ],
-    )
-    return ops.at_least(x, 0) - size * t * series * ops.exp2(size * size * ops.constant(-LOG2_E / 2))
+    """g = exp(−t²/2) times a ratio of polynomials, which keeps the relative error small in the tail too."""
+    size = ops.share(ops.at_most(ops.abs(x), _ERF_TAIL_END))
+    above = polynomial(ops, size, [-0.015285671, -0.11209257, -0.34903315, -0.49999994])
+    below = polynomial(ops, size, [0.03832433, 0.28065997, 0.9178406, 1.4959437, 1])
+    bell = ops.exp2(size * size * ops.constant(-LOG2_E / 2))
+    return ops.fma(size * above / below, bell, ops.at_least(x, 0))
 
+
+def _gelu_erf_exp(ops: Ops, x: Value) -> Value:
+    """g = 2^p(t)."""
+    size = ops.share(ops.at_most(ops.abs(x), _ERF_TAIL_END))
+    fit = [-0.0005188573, 0.0073871925, -0.052537996, -0.4592767, -1.1510831, -1.0000008]
+    return ops.at_least(x, 0) - size * ops.exp2(polynomial(ops, size, fit))
+
+
+def _squared_tail(end: float, squarings: int, fit: Sequence[float]) -> Formula:
+    """g = (end − t) p(t), squared so many times, and 0 past `end`. It needs no exponential."""
+
+    def formula(ops: Ops, x: Value) -> Value:
+        size = ops.share(ops.at_most(ops.abs(x), end))
+        tail = (ops.constant(end) - size) * polynomial(ops, size, fit)
+        for _ in range(squarings):
+            root = ops.share(tail)
+            tail = root * root
+        return ops.at_least(x, 0) - size * tail
+
+    return formula
+
+
+_ERF_POLY = _squared_tail(6.25, 3, [0.00018239892, -0.0007490056, -0.0036732333, 0.008839384, 0.14672068])
+_ERF_COARSE = _squared_tail(3.875, 1, [0.00595001, -0.02509401, -0.024741452, 0.18244492])
+_TANH_POLY = _squared_tail(5.375, 3, [0.00017701101, -0.00066805957, -0.0032422096, 0.014735511, 0.17060506])
+_TANH_COARSE = _squared_tail(3.875, 1, [0.005798373, -0.024753703, -0.024860403, 0.18245022])
 
 # The first form of a function is its most accurate.
 FORMS = {
     form.name: form
-    for form in (Form("erf", "gelu", _gelu_erf, 28), Form("tanh", "gelu_tanh", _gelu_tanh, 22))
+    for form in (
+        Form("erf", "gelu", _gelu_erf, 31, 2.5e-7),
+        Form("erf_exp", "gelu", _gelu_erf_exp, 19, 4.5e-7),
+        Form("erf_poly", "gelu", _ERF_POLY, 14, 2.6e-6),
+        Form("erf_coarse", "gelu", _ERF_COARSE, 11, 1.95e-4),
+        Form("sigmoid", "gelu", _swish(QUICK_GELU_SLOPE), 24, 9.5e-3),
+        Form("tanh", "gelu_tanh", _gelu_tanh, 26, 1.5e-7),
+        Form("tanh_poly", "gelu_tanh", _TANH_POLY, 14, 9e-6),
+        Form("tanh_coarse", "gelu_tanh", _TANH_COARSE, 11, 1.7e-4),
+    )
 }
 
 _FORMULAS: dict[str, Formula] = {
@@ -168,7 +202,7 @@ def find_form(function: str, name: str | None) -> Form | None:
     """The GELU form that `name` stands for, or the most accurate one. Other functions have none."""
     if name is None:
         return next((form for form in FORMS.values() if form.function == function), None)
-    if name not in FORMS or function in _FORMULAS:
+    if name not in FORMS or find_form(function, None) is None:
         raise InputError(f"{name!r} is not a form of {function}; the GELU forms are: {', '.join(FORMS)}")
     return FORMS[name]
 

@@ -1,0 +1,44 @@
+"""Without an activation between them, two matmuls are one: w2 (w1 x + b1) = (w2 w1) x + w2 b1."""
+
+import numpy as np
+
+from ffncc.ir import Activation, Array, Bias, MatMul, Node, Weight
+
+
+def drop_identity(node: Node) -> tuple[Node, str] | None:
+    if isinstance(node, Activation) and node.function == "identity":
+        return node.x, "identity removed"
+    return None
+
+
+def collapse(node: Node) -> tuple[Node, str] | None:
+    """Fires only if the product has fewer weights than its factors, and float32 can hold it."""
+    match node:
+        case MatMul(MatMul(x, first), second):
+            bias = None
+        case MatMul(Bias(MatMul(x, first), bias), second):
+            pass
+        case Bias(Bias(x, first), second):
+            total = _float32(f"{first.name}+{second.name}", _wide(first) + _wide(second))
+            return total and (Bias(x, total), f"{first.name} and {second.name} added")
+        case _:
+            return None
+    if x.width * node.width >= first.shape[-2] * (x.width + node.width):
+        return None
+    outer = _wide(second)
+    product = _float32(f"{second.name}.{first.name}", outer @ _wide(first))
+    offset = bias and _float32(f"{second.name}.{bias.name}", (outer @ _wide(bias)[..., None])[..., 0])
+    if not product or (bias and not offset):
+        return None
+    merged = MatMul(x, product)
+    return Bias(merged, offset) if offset else merged, f"{first.name} and {second.name} into one matrix"
+
+
+def _wide(weight: Weight) -> Array:
+    return weight.dense(np.float64)
+
+
+def _float32(name: str, values: Array) -> Weight | None:
+    limits, largest = np.finfo(np.float32), np.abs(values).max()
+    fits = largest == 0 or limits.tiny / limits.eps < largest < limits.max
+    return Weight(name, values.astype(np.float32)) if fits else None

@@ -1,0 +1,36 @@
+"""Give each GELU a form: the cheapest whose error the budget covers, or the one that the user named."""
+
+from ffncc.errors import InputError
+from ffncc.ir import Activation, Node
+from ffncc.ir.activations import FORMS, Form
+from ffncc.passes.driver import Rule
+
+# On real layers a token's error reaches about 30 times its GELU's. The rest is left for rounding.
+AMPLIFICATION = 100
+
+
+def forms_of(function: str) -> list[Form]:
+    """The most accurate comes first. A function that is no GELU has none."""
+    return [form for form in FORMS.values() if form.function == function]
+
+
+def cheapest_form(function: str, budget: float) -> Form:
+    best, *others = forms_of(function)
+    allowed = [form for form in others if form.error * AMPLIFICATION <= budget]
+    return min([best, *allowed], key=lambda form: form.cost)
+
+
+def choose_gelu(name: str, budget: float) -> Rule:
+    """`budget` is the relative error in a token's output that `auto` may spend."""
+    if name != "auto" and name not in FORMS:
+        raise InputError(f"gelu is {name!r}; set it to auto, or one of: {', '.join(FORMS)}")
+
+    def rule(node: Node) -> tuple[Node, str] | None:
+        if not isinstance(node, Activation) or node.form or not forms_of(node.function):
+            return None
+        form = cheapest_form(node.function, budget) if name == "auto" else FORMS[name]
+        facts = f"error {form.error:.1e}" if name == "auto" else "forced"
+        change = f"{node.function} as {form.name} ({form.cost} instructions, {facts})"
+        return Activation(node.x, node.function, form.name), change
+
+    return rule

@@ -1,0 +1,83 @@
+"""What each precision costs, as a share of float32's time: measured on the target, and kept by shape."""
+
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+
+from ffncc.backend import Backend, Kernel, Tunable
+from ffncc.cache import cached_build, digest
+from ffncc.check import Reference
+from ffncc.ir import Format, Graph, Precision
+from ffncc.ir.record import to_record
+from ffncc.options import Options
+
+# Without `tokens`, a plan serves both decoding, which waits for memory, and a prompt, which does not.
+_DEFAULT_TOKENS = (1, 128)
+_MOST_TOKENS = 1024  # Past this, time is proportional to tokens.
+_ROUNDS, _FEWEST_ROUNDS, _PATIENCE_SECONDS = 15, 3, 0.25
+_BYTES = {"bfloat16": 2, "bfloat16x2": 4, "int16": 2, "int8": 1}
+
+
+def cost_by_width(precision: Precision) -> float:
+    """For a machine that cannot be timed: the operands' bytes, scales included."""
+
+    def width(format: Format | None) -> float:
+        return 4 if format is None else _BYTES[format.kind] + (4 / format.group if format.group else 0)
+
+    return (width(precision.inputs) + width(precision.weights)) / (2 * width(None))
+
+
+class Stopwatch:
+    """Times builds against that of `baseline`, the lowered graph that rounds nothing."""
+
+    def __init__(self, backend: Backend, options: Options, baseline: Graph) -> None:
+        self.backend, self.options, self.baseline = backend, options, baseline
+        self.counts = (min(options.tokens, _MOST_TOKENS),) if options.tokens else _DEFAULT_TOKENS
+        self.kernel = backend.build(baseline, options)
+
+    @cached_property
+    def _key(self) -> str:
+        if isinstance(self.kernel, Tunable):
+            machine: object = self.kernel.tuning_key
+        else:
+            machine = [self.kernel.describe(), platform.node(), os.cpu_count(), self.options.threads]
+        return digest("cost", self.options.backend, machine, to_record(self.baseline), self.counts)
+
+    def cost(self, precision: Precision, lower: Callable[[], Graph]) -> float:
+        """`lower` gives the graph with `precision` throughout. It is called only if no time is stored."""
+
+        def measure() -> bytes:
+            kernel = self.backend.build(lower(), self.options)
+            return json.dumps(statistics.mean(self._ratio(kernel, count) for count in self.counts)).encode()
+
+        label = f"cost of {precision}, {self.baseline.d_model} wide"
+        return float(json.loads(cached_build(digest(self._key, str(precision)), label, measure)))
+
+    def _ratio(self, kernel: Kernel, count: int) -> float:
+        """The two take turns, so that whatever else the machine is doing slows both."""
+        ours, theirs = self._timer(kernel, count), self._timer(self.kernel, count)
+        ours(), theirs()
+        ratios: list[float] = []
+        deadline = time.perf_counter() + _PATIENCE_SECONDS
+        while len(ratios) < _FEWEST_ROUNDS or (len(ratios) < _ROUNDS and time.perf_counter() < deadline):
+            ratios.append(ours() / theirs())
+        return statistics.median(ratios)
+
+    def _timer(self, kernel: Kernel, count: int) -> Callable[[], float]:
+        if isinstance(kernel, Tunable):
+            return partial(kernel.time, count)
+        probes = Reference(self.baseline)
+        inputs = probes.inputs(np.arange(count) % len(probes.x))
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            kernel(*inputs)
+            return time.perf_counter() - start
+
+        return seconds
