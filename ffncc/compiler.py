@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ffncc.backend import Kernel, Tunable, find_backend
-from ffncc.check import Measurement
+from ffncc.check import Measurement, Reference, tolerance_for
 from ffncc.compiled import Compiled
-from ffncc.errors import AccuracyError
+from ffncc.errors import AccuracyError, InputError
 from ffncc.ir import Graph
 from ffncc.ir.record import to_record
 from ffncc.options import Options
@@ -26,9 +26,19 @@ def compile(graph: Graph, **settings: Any) -> Compiled:
     return Compiled(kernel, to_record(planned.graph), report, options)
 
 
+def require_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError(f"expected a graph, not a {type(graph).__name__}; make one with ffncc.load(...)")
+
+
 def plan(graph: Graph, options: Options, portable: bool = False) -> Plan:
-    """The plan that `compile` would try first."""
-    return next(plans(graph, options, portable))
+    """The fastest plan that holds the tolerance when NumPy computes it."""
+    return build_checked(graph, options, interpret, portable)[0]
+
+
+def interpret(lowered: Graph) -> Kernel:
+    """The kernel that computes each node just as the IR defines it."""
+    return build(lowered, Options(backend="numpy"))
 
 
 def build(lowered: Graph, options: Options) -> Kernel:
@@ -39,27 +49,44 @@ def build(lowered: Graph, options: Options) -> Kernel:
     return kernel
 
 
-def check(planned: Plan, kernel: Kernel, tolerance: float) -> Measurement:
+def check(reference: Reference, kernel: Kernel, tolerance: float) -> Measurement:
     """A kernel may run other code in each range of token counts, so it gets a batch from each."""
     counts = [1, *(largest + 1 for largest in getattr(kernel, "token_ranges", ())[:-1])]
-    return planned.reference.check(kernel, tolerance, counts)
+    return reference.check(kernel, tolerance, counts)
+
+
+def build_best(
+    graph: Graph, options: Options, build: Callable[[Graph], Kernel], portable: bool = False
+) -> tuple[Plan, Kernel, Measurement]:
+    """The fastest plan whose kernel passes the check; if none does, the safest."""
+    require_graph(graph)
+    dropped: list[str] = []
+    for planned in plans(graph, options, portable):
+        kernel = build(planned.graph)
+        result = check(planned.reference, kernel, options.tolerance)
+        planned = dataclasses.replace(planned, notes=[*planned.notes, *dropped])
+        if result.ok:
+            break
+        dropped.append(f"a faster plan was built, and dropped for an error of {result.error:.2e}")
+    return planned, kernel, result
 
 
 def build_checked(
     graph: Graph, options: Options, build: Callable[[Graph], Kernel], portable: bool = False
 ) -> tuple[Plan, Kernel, Report]:
-    """The fastest plan whose kernel passes the check."""
-    rejected = []
-    for planned in plans(graph, options, portable):
-        kernel = build(planned.graph)
-        result = check(planned, kernel, options.tolerance)
-        if result.ok:
-            return planned, kernel, _report(graph, planned, kernel, options, result, rejected)
-        rejected.append(f"a faster plan was built, and dropped for an error of {result.error:.2e}")
+    """Like `build_best`, but a kernel that fails the check is an error."""
+    planned, kernel, result = build_best(graph, options, build, portable)
+    if result.ok:
+        return planned, kernel, _report(graph, planned, kernel, options, result)
+    where = f"an error of {result.error:.2e} at token {result.token} of {planned.reference.label}"
+    forced = planned.gelu and options.gelu != "auto"
+    if forced and not check(planned.reference, interpret(planned.graph), options.tolerance).ok:
+        needed = tolerance_for(result.error)
+        advice = f"it needs tolerance={needed:g} or more" if needed < 1 else "no tolerance allows that"
+        raise AccuracyError(f"{graph.name}: gelu={options.gelu} causes {where}; {advice}")
     raise AccuracyError(
-        f"{graph.name}: the {options.backend} kernel has an error of {result.error:.2e} at token "
-        f"{result.token} of {planned.reference.label}, past the tolerance of {options.tolerance:g}; "
-        "`ffncc verify` shows where it starts"
+        f"{graph.name}: the {options.backend} kernel has {where}, past the tolerance of "
+        f"{options.tolerance:g}; `ffncc verify` shows where it starts"
     )
 
 
@@ -76,10 +103,8 @@ def _tune(planned: Plan, kernel: Kernel, report: Report, options: Options) -> Re
     return dataclasses.replace(report, schedule=kernel.describe(), tuning=ranges, tuning_table=str(tuning))
 
 
-def _report(
-    graph: Graph, planned: Plan, kernel: Kernel, options: Options, result: Measurement, rejected: list[str]
-) -> Report:
-    notes = [*planned.notes, *rejected]
+def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, result: Measurement) -> Report:
+    notes = list(planned.notes)
     if result.excused:
         notes.append("tokens past the tolerance pass because the unfused float32 graph is about as far off")
     return Report(

@@ -21,6 +21,7 @@ Source = Annotated[
 ]
 Layer = Annotated[int | None, typer.Option("--layer", help="Which layer of a model, from 0.")]
 Stack = Annotated[str | None, typer.Option("--stack", help="Which stack, such as encoder or decoder.")]
+Revision = Annotated[str | None, typer.Option("--revision", help="A hub model's branch, tag or commit.")]
 Backend = Annotated[str, typer.Option("--backend", help="tvm, numpy or onnx.")]
 Target = Annotated[str, typer.Option("--target", help="native, amx, avx512, avx2, aarch64, generic or cuda.")]
 Threads = Annotated[int | None, typer.Option("--threads", help="Default: every core that is allowed.")]
@@ -44,10 +45,10 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to wr
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def load_graph(source: str, layer: int | None, stack: str | None) -> "Graph":
+def load_graph(source: str, layer: int | None, stack: str | None, revision: str | None = None) -> "Graph":
     from ffncc.frontends import load
 
-    return load(source, layer=layer, stack=stack)
+    return load(source, layer=layer, stack=stack, revision=revision)
 
 
 def read_arrays(path: Path | None) -> "Array | dict[str, Array] | None":

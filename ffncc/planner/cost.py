@@ -53,31 +53,33 @@ class Stopwatch:
         """`lower` gives the graph with `precision` throughout. It is called only if no time is stored."""
 
         def measure() -> bytes:
-            kernel = self.backend.build(lower(), self.options)
-            return json.dumps(statistics.mean(self._ratio(kernel, count) for count in self.counts)).encode()
+            kernel, probes = self.backend.build(lower(), self.options), Reference(self.baseline)
+            ratios = [relative_time(kernel, self.kernel, probes, count) for count in self.counts]
+            return json.dumps(statistics.mean(ratios)).encode()
 
         label = f"cost of {precision}, {self.baseline.d_model} wide"
         return float(json.loads(cached_build(digest(self._key, str(precision)), label, measure)))
 
-    def _ratio(self, kernel: Kernel, count: int) -> float:
-        """The two take turns, so that whatever else the machine is doing slows both."""
-        ours, theirs = self._timer(kernel, count), self._timer(self.kernel, count)
-        ours(), theirs()
-        ratios: list[float] = []
-        deadline = time.perf_counter() + _PATIENCE_SECONDS
-        while len(ratios) < _FEWEST_ROUNDS or (len(ratios) < _ROUNDS and time.perf_counter() < deadline):
-            ratios.append(ours() / theirs())
-        return statistics.median(ratios)
 
-    def _timer(self, kernel: Kernel, count: int) -> Callable[[], float]:
-        if isinstance(kernel, Tunable):
-            return partial(kernel.time, count)
-        probes = Reference(self.baseline)
-        inputs = probes.inputs(np.arange(count) % len(probes.x))
+def relative_time(kernel: Kernel, baseline: Kernel, inputs: Reference, count: int) -> float:
+    """The two take turns on `count` tokens, so that whatever else the machine is doing slows both."""
+    ours, theirs = _timer(kernel, inputs, count), _timer(baseline, inputs, count)
+    ours(), theirs()
+    ratios: list[float] = []
+    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    while len(ratios) < _FEWEST_ROUNDS or (len(ratios) < _ROUNDS and time.perf_counter() < deadline):
+        ratios.append(ours() / theirs())
+    return statistics.median(ratios)
 
-        def seconds() -> float:
-            start = time.perf_counter()
-            kernel(*inputs)
-            return time.perf_counter() - start
 
-        return seconds
+def _timer(kernel: Kernel, inputs: Reference, count: int) -> Callable[[], float]:
+    if isinstance(kernel, Tunable):
+        return partial(kernel.time, count)
+    batch = inputs.inputs(np.arange(count) % len(inputs.x))
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        kernel(*batch)
+        return time.perf_counter() - start
+
+    return seconds

@@ -13,8 +13,7 @@ from functools import partial
 import numpy as np
 
 from ffncc.backend import find_backend
-from ffncc.check import Reference, token_errors, tolerance_for
-from ffncc.errors import AccuracyError, InputError
+from ffncc.check import Reference, token_errors
 from ffncc.ir import Activation, Format, Graph, Precision
 from ffncc.ir.reference import evaluate, trace
 from ffncc.options import DEFAULT_TOLERANCE, Options
@@ -68,8 +67,6 @@ def plans(graph: Graph, options: Options, portable: bool = False) -> Iterator[Pl
 
     With `portable` the machine is unknown, so narrower counts as faster and nothing is built or timed.
     """
-    if not isinstance(graph, Graph):
-        raise InputError(f"expected a graph, not a {type(graph).__name__}; make one with ffncc.load(...)")
     return _Search(graph, options, portable).run()
 
 
@@ -88,8 +85,8 @@ class _Search:
     def run(self) -> Iterator[Plan]:
         tolerance = self.options.tolerance
         safest = self._lower(_Candidate())
-        if self.options.gelu != "auto":
-            self._check_forced(safest[-1].graph)
+        if self.options.gelu != "auto" and self.function is None:
+            self.notes.append(f"gelu={self.options.gelu} has no effect: the block has no GELU")
         line = [*self._narrow_candidates(safest[-1].graph), *self._gelu_candidates()]
         trials = [self._trial(candidate) for candidate in (*line, _Candidate())]
         margin = float(np.interp(len(self.reference.x), *zip(*_MARGINS.items(), strict=True)))
@@ -130,18 +127,6 @@ class _Search:
         """Float32 matmuls with the cheapest form that the tolerance allows, if that is not the best form."""
         budget = self._gelu_budget(self.options.tolerance)
         return [_Candidate(gelu_budget=budget)] if self._form(budget) != self._form(0) else []
-
-    def _check_forced(self, lowered: Graph) -> None:
-        if self.function is None:
-            self.notes.append(f"gelu={self.options.gelu} has no effect: the block has no GELU")
-            return
-        result = self.reference.check(partial(evaluate, lowered, dtype=np.float32), self.options.tolerance)
-        if not result.ok and self.options.gelu != forms_of(self.function)[0].name:
-            raise AccuracyError(
-                f"{self.graph.name}: gelu={self.options.gelu} in place of {self.function} has an error of "
-                f"{result.error:.2e} on {self.reference.label}; it needs "
-                f"tolerance={tolerance_for(result.error):g} or more, or leave out gelu"
-            )
 
     def _allowed_precisions(self) -> list[Precision]:
         if self.options.tolerance <= DEFAULT_TOLERANCE:

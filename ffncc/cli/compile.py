@@ -1,0 +1,54 @@
+"""`ffncc compile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ffncc.cli.arguments import Json, print_json
+from ffncc.cli.request import Request, takes_request
+from ffncc.errors import InputError
+from ffncc.options import Options
+
+
+@takes_request()
+def command(
+    request: Request,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the block as an .ffn file.")
+    ] = None,
+    emit: Annotated[
+        Path | None, typer.Option("--emit", metavar="DIR", help="Write CUDA source, and build nothing.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Build a block, check it against float64, and print the IR and the report."""
+    from ffncc.compiler import compile
+
+    if emit:
+        if request.target != "cuda" or output:
+            raise InputError("--emit writes CUDA source: give it with --target cuda, and without -o")
+        _emit(request, emit, json)
+        return
+    compiled = compile(request.graph(), **request.settings())
+    if output:
+        compiled.save(output)
+    report = compiled.report
+    if json:
+        print_json(report.to_dict())
+        return
+    print(f"IR before the passes\n{report.ir_before}\n\nIR after the passes\n{report.ir_after}\n\n{report}")
+    if output:
+        print(f"wrote {output}")
+
+
+def _emit(request: Request, folder: Path, json: bool) -> None:
+    from ffncc.compiler import plan
+    from ffncc_backends.tvm.cuda.emitted import emit
+
+    options = Options.parse(request.settings())
+    files = [str(path) for path in emit(plan(request.graph(), options, portable=True).graph, folder, options)]
+    if json:
+        print_json({"files": files})
+    else:
+        print("\n".join(f"wrote {file}" for file in files))

@@ -1,0 +1,67 @@
+"""The block and the compiler's options, declared once for all the verbs that take them."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ffncc.cli import arguments as a
+from ffncc.options import DEFAULT_TOLERANCE, Options
+
+if TYPE_CHECKING:
+    from ffncc.ir import Graph
+
+Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Request:
+    source: a.Source
+    layer: a.Layer = None
+    stack: a.Stack = None
+    revision: a.Revision = None
+    backend: a.Backend = ""
+    target: a.Target = Options.target
+    threads: a.Threads = None
+    tune: a.Tune = 0
+    tolerance: a.Tolerance = DEFAULT_TOLERANCE
+    sample: a.Sample = None
+    gelu: a.Gelu = Options.gelu
+    tokens: a.Tokens = None
+    arch: a.Arch = None
+    remote: a.Remote = None
+
+    def graph(self) -> "Graph":
+        Options.parse(self.changed(Options))  # A mistyped option should not have to wait for a download.
+        return a.load_graph(self.source, self.layer, self.stack, self.revision)
+
+    def changed(self, kind: type[Any]) -> dict[str, Any]:
+        """Those of the dataclass `kind`'s fields that the user set to something other than the default."""
+        wanted = {field.name for field in dataclasses.fields(kind)}
+        fields = (field for field in dataclasses.fields(self) if field.name in wanted)
+        return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+
+    def settings(self) -> dict[str, Any]:
+        """Keyword arguments for `compile` and its kin."""
+        return self.changed(Options) | ({"sample": a.read_arrays(self.sample)} if self.sample else {})
+
+
+def takes_request(*omitted: str) -> Callable[[Command], Command]:
+    """Show the fields of a command's first parameter, a `Request`, as options of the command."""
+
+    def decorate(command: Command) -> Command:
+        shared = [p for p in inspect.signature(Request).parameters.values() if p.name not in omitted]
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared)]
+
+        @functools.wraps(command)
+        def spliced(**values: Any) -> None:
+            command(Request(**{p.name: values.pop(p.name) for p in shared}), **values)
+
+        spliced.__annotations__ = {p.name: p.annotation for p in parameters}
+        vars(spliced)["__signature__"] = inspect.Signature(parameters)
+        return spliced
+
+    return decorate

@@ -1,0 +1,87 @@
+"""`ffncc run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ffncc.cli.arguments import Input, Json, Residual, print_json, read_input
+from ffncc.cli.request import Request, takes_request
+from ffncc.errors import InputError
+from ffncc.files import atomic_write
+
+if TYPE_CHECKING:
+    from ffncc.compiled import Compiled
+    from ffncc.ir import Array, Graph
+
+_PRINTED_IN_FULL = 64  # numbers
+
+
+@takes_request()
+def command(
+    request: Request,
+    input: Input,
+    residual: Residual = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the result as .npy.")] = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Also print each node's float64 value.")] = False,
+    json: Json = False,
+) -> None:
+    """Run a block, or a saved .ffn file, on an input."""
+    import numpy as np
+
+    x, skip = read_input("--input", input), read_input("--residual", residual)
+    nodes = []
+    if Path(request.source).suffix.lower() == ".ffn":
+        y = _load_saved(request, trace)(x, skip)
+    else:
+        from ffncc.check import widths
+        from ffncc.compiler import compile
+
+        graph = request.graph()
+        rows = widths(graph).rows(x, skip)
+        y = compile(graph, **request.settings())(x, skip)
+        nodes = _trace(graph, *rows, y.shape[:-1]) if trace else []
+    if output:
+        with atomic_write(output) as file:
+            np.save(file, y)
+    if json:
+        result: dict[str, Any] = {"shape": y.shape} | ({"file": str(output)} if output else {"y": y.tolist()})
+        steps = [{"node": text, "value": value.tolist()} for text, value in nodes]
+        print_json(result | ({"trace": steps} if trace else {}))
+        return
+    for text, value in nodes:
+        print(f"{text}\n    {_format(value, '    ')}")
+    print(f"wrote {output}, of shape {y.shape}" if output else _format(y))
+
+
+def _load_saved(request: Request, trace: bool) -> "Compiled":
+    from ffncc.artifact import load_compiled
+
+    unused = [name for name in request.changed(Request) if name not in ("source", "threads")]
+    if unused := unused + ["trace"] * trace:
+        raise InputError(f"{request.source}: is already compiled, so --{unused[0]} does not apply to it")
+    return load_compiled(request.source, threads=request.threads)
+
+
+def _trace(
+    graph: "Graph", x: "Array", residual: "Array | None", batch: tuple[int, ...]
+) -> list[tuple[str, "Array"]]:
+    from ffncc.ir.reference import trace
+    from ffncc.ir.text import format_node, value_names
+
+    graph = graph.expanded()
+    values, names = trace(graph, x, residual), value_names(graph.nodes)
+    return [(format_node(n, names), values[n].reshape(*batch, *values[n].shape[1:])) for n in graph.nodes]
+
+
+def _format(values: "Array", indent: str = "") -> str:
+    import numpy as np
+
+    return np.array2string(
+        values,
+        100,
+        separator=", ",
+        prefix=indent,
+        threshold=_PRINTED_IN_FULL,
+        formatter={"all": "{:.8g}".format},
+    )

@@ -1,0 +1,22 @@
+"""`ffncc verify`."""
+
+import typer
+
+from ffncc.cli import CHECK_FAILED
+from ffncc.cli.arguments import Input, Json, Residual, print_json, read_input
+from ffncc.cli.request import Request, takes_request
+
+
+@takes_request("tune")
+def command(request: Request, input: Input = None, residual: Residual = None, json: Json = False) -> None:
+    """Compare every backend, or only --backend, with float64."""
+    from ffncc.verification import verify
+
+    x, skip = read_input("--input", input), read_input("--residual", residual)
+    verification = verify(request.graph(), x, skip, **request.settings())
+    if json:
+        print_json(verification.to_dict())
+    else:
+        print(verification)
+    if not verification.ok:
+        raise typer.Exit(CHECK_FAILED)
