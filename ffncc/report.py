@@ -24,8 +24,9 @@ class Trial:
 
     @property
     def label(self) -> str:
-        formats = " | ".join(dict.fromkeys(self.precisions.values()))
-        return formats + (f", GELU {self.gelu}" if self.gelu else "")
+        users = {p: [name for name, q in self.precisions.items() if q == p] for p in self.precisions.values()}
+        parts = [f"{', '.join(names)}: {p}" if len(users) > 1 else p for p, names in users.items()]
+        return "; ".join(parts + [f"GELU {self.gelu}"] * bool(self.gelu))
 
 
 @dataclass(frozen=True, repr=False)

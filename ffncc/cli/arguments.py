@@ -12,6 +12,7 @@ from ffncc.errors import InputError
 
 if TYPE_CHECKING:
     from ffncc.ir import Array, Graph
+    from ffncc.report import Report
 
 Source = Annotated[
     str,
@@ -94,7 +95,7 @@ def read_input(option: str, text: str | None) -> "Array | None":
     return np.array(rows if len(rows) > 1 else rows[0])
 
 
-def print_json(data: Any) -> None:
+def json_text(data: Any) -> str:
     """JSON has no NaN or infinity, so those are null."""
 
     def finite(value: Any) -> Any:
@@ -104,4 +105,12 @@ def print_json(data: Any) -> None:
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    print(json.dumps(finite(data), indent=2))
+    return json.dumps(finite(data), indent=2)
+
+
+def print_json(data: Any) -> None:
+    print(json_text(data))
+
+
+def print_written(report: "Report", path: Path, as_json: bool) -> None:
+    print(json_text({"file": str(path), **report.to_dict()}) if as_json else f"{report}\nwrote {path}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ffncc.cli.arguments import Json, print_json
+from ffncc.cli.arguments import Json, print_written
 from ffncc.cli.request import Request, takes_request
 
 
@@ -31,7 +31,4 @@ def command(
     from ffncc.export import export_onnx
 
     report = export_onnx(request.graph(), output, rank=rank, **request.settings())
-    if json:
-        print_json({"file": str(output), **report.to_dict()})
-    else:
-        print(f"{report}\nwrote {output}")
+    print_written(report, output, json)

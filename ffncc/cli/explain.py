@@ -1,0 +1,25 @@
+"""`ffncc explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ffncc.cli.arguments import Json, print_written
+from ffncc.cli.request import Request, takes_request
+from ffncc.files import atomic_write
+
+
+@takes_request("tune")
+def command(
+    request: Request,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    json: Json = False,
+) -> None:
+    """Write an HTML page on what the compiler did, and why."""
+    from ffncc.explain import explain
+
+    page, report = explain(request.graph(), **request.settings())
+    with atomic_write(output) as file:
+        file.write(page.encode())
+    print_written(report, output, json)

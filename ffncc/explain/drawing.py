@@ -1,0 +1,89 @@
+"""A graph as boxes and arrows, from top to bottom."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import networkx as nx
+
+from ffncc import svg
+from ffncc.ir import Activation, Fused, Graph, Input, MatMul, Node, Norm, Quantize, Route
+from ffncc.ir.text import format_node, value_names
+
+_BOX, _LINE, _PADDING, _GAP, _LANE = 190, 17, 6, 24, 12  # pixels
+_LONGEST_LINE = 30
+_ARROW = (
+    '<defs><marker id="arrow" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="7" markerHeight="7" '
+    f'orient="auto"><path d="M0 0L8 4L0 8z" fill="{svg.INK}"/></marker></defs>'
+)
+
+
+@dataclass(frozen=True)
+class _Box:
+    row: int
+    centre: float
+    top: float
+    bottom: float
+
+
+def draw(graph: Graph, title: str) -> str:
+    rows = [sorted(row, key=graph.nodes.index) for row in nx.topological_generations(graph.dataflow)]
+    width = max(map(len, rows)) * (_BOX + _GAP)
+    boxes: dict[Node, _Box] = {}
+    floors, top = [], 2.0
+    for number, row in enumerate(rows):
+        for column, node in enumerate(row):
+            centre = width / 2 + (column - (len(row) - 1) / 2) * (_BOX + _GAP)
+            boxes[node] = _Box(number, centre, top, top + len(_members(node)) * _LINE + 2 * _PADDING)
+        floors.append(max(boxes[node].bottom for node in row))
+        top = floors[-1] + _GAP
+    edges = [(boxes[source], boxes[reader]) for source, reader in graph.dataflow.edges]
+    # An edge that skips rows goes round them, in a lane of its own on the right.
+    long = sorted(
+        (edge for edge in edges if edge[1].row - edge[0].row > 1), key=lambda e: e[1].row - e[0].row
+    )
+    lanes = {edge: width + place * _LANE for place, edge in enumerate(long)}
+    names = value_names(graph.nodes)
+    parts = [_ARROW, *(_edge(*edge, floors[edge[0].row], lanes.get(edge)) for edge in edges)]
+    parts += (part for node, box in boxes.items() for part in _box(node, box, names))
+    return svg.image(title, parts, width + len(lanes) * _LANE, floors[-1] + 2)
+
+
+def _members(node: Node) -> tuple[Node, ...]:
+    return node.members if isinstance(node, Fused) else (node,)
+
+
+def _edge(source: _Box, reader: _Box, floor: float, lane: float | None) -> str:
+    if lane is None:
+        end = reader.centre + (source.centre - reader.centre) / 5
+        path = f"M{source.centre} {source.bottom}V{floor}L{end} {reader.top}"
+    else:
+        start, end = source.centre + _BOX * 0.4, reader.centre + _BOX * 0.4
+        path = f"M{start} {source.bottom}V{floor + 7}H{lane}V{reader.top - 13}H{end}V{reader.top}"
+    return f'<path d="{path}" fill="none" stroke="{svg.INK}" marker-end="url(#arrow)"/>'
+
+
+def _box(node: Node, box: _Box, names: dict[Node, str]) -> Iterator[str]:
+    fill = "#d9ecf8" if isinstance(node, Fused | MatMul) else "#fff" if isinstance(node, Input) else "#f3f4f6"
+    place = f'x="{box.centre - _BOX / 2}" y="{box.top}" width="{_BOX}" height="{box.bottom - box.top}"'
+    yield f'<rect {place} rx="6" fill="{fill}" stroke="#8c959f"/>'
+    for number, member in enumerate(_members(node)):
+        label = svg.text(box.centre, box.top + _PADDING + 13 + number * _LINE, _label(member), "middle")
+        weight = "bold" if isinstance(member, MatMul) else "normal"
+        yield f'<g font-weight="{weight}"><title>{svg.escape(format_node(member, names))}</title>{label}</g>'
+
+
+def _label(node: Node) -> str:
+    match node:
+        case Input(name=name):
+            return f"{name} [{node.width}]"
+        case MatMul(x=x, w=w):
+            return f"{svg.shortened(w.name, _LONGEST_LINE // 2)}: {x.width} → {node.width}"
+        case Activation(function=function, form=form):
+            return f"{function} as {form}" if form else function
+        case Norm(kind=kind):
+            return f"{kind} norm"
+        case Quantize(format=format):
+            return f"round to {format}"
+        case Route(rule=rule):
+            return f"route to {rule.top_k} of {node.experts}"
+    return node.op
