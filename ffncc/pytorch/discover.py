@@ -1,0 +1,178 @@
+"""Finding what can be compiled in a model, and saying why the rest cannot."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+
+from torch import nn
+
+from ffncc.errors import Error, UnsupportedError
+from ffncc.ir import Graph, Input
+from ffncc.ir.block import FeedForward
+from ffncc.pytorch.experts import expert_site, is_mixture
+from ffncc.pytorch.recognize import Recognizer
+from ffncc.pytorch.sites import InlineSite, Kind, MethodSite, Site, spell
+from ffncc.pytorch.symbols import Symbol, ancestry, replay
+from ffncc.pytorch.tracing import MOST_MATRICES, count_matrices, is_dense, parameter_of, trace
+from ffncc.pytorch.weights import Parameters
+
+# Where BERT, ALBERT and PyTorch's own layers keep their block. No other method is safe to call.
+_BLOCK_METHODS = ("feed_forward_chunk", "ff_chunk", "_ff_block")
+
+
+def discover(model: nn.Module, ffn_only: bool) -> tuple[list[Site], dict[str, str]]:
+    """The sites, in the model's order, and the reason for leaving each other module that has a matrix."""
+    search = _Search(model)
+    # Larger blocks come first, since a parameter goes to the first site that asks for it.
+    finders: list[Callable[[nn.Module], Iterator[Site]]] = [search.mixtures, search.blocks, search.inline]
+    for finder in finders if ffn_only else [*finders, search.dense_layers, search.norms]:
+        for module in search.paths:
+            for site in finder(module):
+                search.claim(site)
+    order = {module: place for place, module in enumerate(search.paths)}
+    sites = sorted(search.sites, key=lambda site: order[site.parts[0].slot.module])
+    return sites, dict(search.leftovers(ffn_only))
+
+
+class _Search:
+    def __init__(self, model: nn.Module) -> None:
+        self.paths = {module: path or type(model).__name__ for path, module in model.named_modules()}
+        self.parents = Counter(child for module in self.paths for child in module.children())
+        self.parameters = Parameters(model)
+        self.recognizer = Recognizer(self.parameters)
+        self.trace = cache(trace)
+        self.sites: list[Site] = []
+        self.claimed: set[int] = set()
+        self.reasons: dict[nn.Module, str] = {}
+        for module in self.paths:
+            if isinstance(module, nn.MultiheadAttention):
+                self._leave(module, "nn.MultiheadAttention passes its weights to one native operation")
+
+    def claim(self, site: Site) -> None:
+        tensors = {id(slot.tensor) for slot in site.slots}
+        # A layer with a second parent is called from elsewhere too.
+        shared = any(
+            self.parents[slot.module] > 1 for slot in site.slots if self._is_inner(site, slot.module)
+        )
+        if not (shared or tensors & self.claimed or any(slot.module in self.reasons for slot in site.slots)):
+            self.sites.append(site)
+            self.claimed |= tensors
+
+    @staticmethod
+    def _is_inner(site: Site, module: nn.Module) -> bool:
+        return isinstance(site, InlineSite) or module is not site.modules[0]
+
+    def _leave(self, module: nn.Module, reason: str) -> None:
+        self.reasons |= dict.fromkeys(module.modules(), reason)
+
+    def _is_free(self, module: nn.Module) -> bool:
+        """Whether its code is its class's, is safe to trace, and has a parameter that no site has."""
+        is_whole_transformer = hasattr(module, "base_model_prefix")
+        unclaimed = any(id(parameter) not in self.claimed for parameter in module.parameters())
+        return unclaimed and not is_whole_transformer and "forward" not in vars(module)
+
+    def mixtures(self, module: nn.Module) -> Iterator[Site]:
+        if is_mixture(module):
+            try:
+                yield expert_site(module, self.paths[module], self.parameters)
+            except UnsupportedError as error:
+                self._leave(module.get_submodule("experts"), str(error))
+
+    def blocks(self, module: nn.Module) -> Iterator[Site]:
+        methods = [
+            name for name in _BLOCK_METHODS if hasattr(type(module), name) and name not in vars(module)
+        ]
+        for method in ["forward", *methods] if 2 <= count_matrices(module) <= MOST_MATRICES else methods:
+            yield from self._whole(module, method, "ffn")
+
+    def dense_layers(self, module: nn.Module) -> Iterator[Site]:
+        if count_matrices(module) == 1:
+            yield from self._whole(module, "forward", "dense")
+
+    def _whole(self, module: nn.Module, method: str, kind: Kind) -> Iterator[Site]:
+        if not self._is_free(module) or not (traced := self.trace(module, method)).is_pure:
+            return
+        assert isinstance(traced.output, Symbol)
+        name = self.paths[module] if method == "forward" else f"{self.paths[module]}.{method}"
+        with suppress(Error):  # Sizes that only broadcast, or weights that cannot be packed.
+            found = self.recognizer.block(traced.output, traced.inputs)
+            if found and isinstance(found[0].core, FeedForward) == (kind == "ffn"):
+                graph, residual_first = found[0].graph(name), found[1] is not traced.inputs[0]
+                parts = self.parameters.parts(graph.weights)
+                yield MethodSite(kind, graph, parts, [module, *traced.entered], method, residual_first)
+
+    def norms(self, module: nn.Module) -> Iterator[Site]:
+        """A norm that is spelt out takes seven operations, which for one token cost as much as a matmul."""
+        if count_matrices(module) or any(module.children()) or not self._is_free(module):
+            return
+        traced = self.trace(module, "forward")
+        if traced.is_pure and isinstance(traced.output, Symbol) and traced.output.name != "layer_norm":
+            with suppress(Error):
+                norm, x = self.recognizer.norm(traced.output)
+                if norm and norm.scale and len(traced.inputs) == 1 and x is traced.inputs[0]:
+                    graph = Graph(norm(Input("x", norm.scale.shape[0])), self.paths[module])
+                    yield MethodSite(
+                        "norm", graph, self.parameters.parts(graph.weights), [module], "forward", False
+                    )
+
+    def inline(self, module: nn.Module) -> Iterator[Site]:
+        near = [
+            layer
+            for child in module.children()
+            if count_matrices(child) <= MOST_MATRICES or isinstance(child, nn.ModuleList | nn.ModuleDict)
+            for layer in (child.modules() if count_matrices(child) <= MOST_MATRICES else child.children())
+            if is_dense(layer) and self._is_free(layer)
+        ]
+        if not near or not self._is_free(module) or is_dense(module):
+            return
+        traced = self.trace(module, "forward")
+        layers = {id(symbol): layer for symbol, layer in traced.calls}
+        called = Counter(layers.values())
+        self._leave_directly_read(near, traced.tape.symbols, called)
+        for last, layer in traced.calls:
+            with suppress(Error):
+                if not (found := self.recognizer.feed_forward(last)):
+                    continue
+                hidden = last.args[0]
+                steps = ancestry(hidden, lambda symbol: id(symbol) in layers)
+                firsts = [step for step in steps.values() if id(step) in layers]
+                modules = [*(layers[id(first)] for first in firsts), layer]
+                readers = [s for s in traced.tape.symbols if id(s) not in steps and s is not last]
+                seen = [*traced.escaped, *(operand for reader in readers for operand in reader.operands)]
+                graph = Graph(found[0](Input("x", found[0].up.weight.shape[-1])), self.paths[layer])
+                parts = self.parameters.parts(graph.weights)
+                if any(id(symbol) in steps for symbol in seen) or any(called[m] > 1 for m in modules):
+                    continue
+                if {part.slot.module for part in parts} == set(modules):
+                    places = {id(first): self.paths[layers[id(first)]] for first in firsts}
+                    spelling = spell(hidden, lambda symbol, places=places: places.get(id(symbol)))
+                    activation = partial(replay, hidden, firsts)
+                    yield InlineSite(
+                        "ffn", graph, parts, modules, list(places.values()), spelling, activation
+                    )
+
+    def _leave_directly_read(
+        self, layers: list[nn.Module], symbols: list[Symbol], called: Counter[nn.Module]
+    ) -> None:
+        reads = Counter(id(parameter_of(operand)) for symbol in symbols for operand in symbol.operands)
+        for layer in layers:
+            if reads[id(layer.weight)] > called[layer] and not isinstance(layer, nn.MultiheadAttention):
+                self.reasons.setdefault(layer, "its parent reads its weight directly")
+
+    def leftovers(self, ffn_only: bool) -> Iterator[tuple[str, str]]:
+        for module, path in self.paths.items():
+            own = list(module.parameters(recurse=False))
+            if not any(p.ndim > 1 and id(p) not in self.claimed for p in own) and not _is_wrapped(module):
+                continue
+            if not isinstance(module, nn.Linear) and not is_dense(module):
+                yield path, self.reasons.get(module, f"{type(module).__name__} is not a dense layer")
+                continue
+            obstacle = next(filter(None, map(self.parameters.obstacle, own)), None)
+            rest = "it is in no FFN block, and ffn_only is set" if ffn_only else "it has code of its own"
+            yield path, self.reasons.get(module) or obstacle or rest
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    """Whether it is a dense layer whose weight is computed, as after pruning or `weight_norm`."""
+    return isinstance(module, nn.Linear) and "weight" not in module._parameters

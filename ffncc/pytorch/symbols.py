@@ -1,0 +1,190 @@
+"""A stand-in for a tensor that remembers what is done to it, and computes nothing."""
+
+import dis
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ffncc.errors import UnsupportedError
+
+ARITHMETIC = ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rdiv", "pow", "neg")
+# Of one tensor and plain numbers, each of these gives a function of one number.
+POINTWISE = frozenset(
+    {*ARITHMETIC, "div", "square", "sqrt", "abs", "exp", "erf", "tanh", "sigmoid", "relu", "gelu", "silu"}
+)
+_CASTS = frozenset({"to", "type", "type_as", "float", "contiguous", "clone"})
+# No layer does this much, but a loop that waits for a symbol to turn false would.
+_MOST_OPERATIONS = 10_000
+
+
+@dataclass
+class Tape:
+    """Every symbol of one trace. `faithful` stays true while they tell all that the code did."""
+
+    symbols: list["Symbol"] = field(default_factory=list)
+    faithful: bool = True
+
+
+class Symbol:
+    """`op(*args, **kwargs)`. It has the dtype and device of `like`.
+
+    Without a `tape` it is the hidden value of a fused block in a running model, which only the
+    activation may touch.
+    """
+
+    def __init__(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: torch.Tensor, tape: Tape | None
+    ) -> None:
+        self.op, self.args, self.kwargs, self.like, self.tape = op, args, kwargs, like, tape
+        if tape is not None:
+            tape.symbols.append(self)
+            if len(tape.symbols) > _MOST_OPERATIONS:
+                raise UnsupportedError("the trace does not end")
+
+    @property
+    def name(self) -> str:
+        name = str(getattr(self.op, "__name__", ""))
+        return name[2:-2] if name.startswith("__") else name
+
+    @property
+    def operands(self) -> list["Symbol"]:
+        return symbols_in([self.args, self.kwargs])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.like.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.like.device
+
+    def argument(self, place: int, keyword: str, default: Any = None) -> Any:
+        return self.args[place] if place < len(self.args) else self.kwargs.get(keyword, default)
+
+    def record(self, op: Any, *args: Any, **kwargs: Any) -> "Symbol":
+        name = getattr(op, "__name__", "")
+        if name == "dropout" and not (kwargs.get("training", True) and kwargs.get("p", 1)):
+            return self
+        if name in _CASTS and args[0] is self and all(map(self._keeps_values, (*args[1:], *kwargs.values()))):
+            return self
+        result = Symbol(op, args, kwargs, self.like, self.tape)
+        if self.tape is None and result.name not in POINTWISE and result.name not in ("chunk", "getitem"):
+            raise misuse()
+        return result
+
+    def _keeps_values(self, target: object) -> bool:
+        wide = (torch.float32, torch.float64, self.dtype)
+        return isinstance(target, Symbol | torch.device) or (
+            isinstance(target, torch.dtype) and target in wide
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> "Symbol":
+        return symbols_in([args, kwargs])[0].record(op, *args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        member = getattr(torch.Tensor, name)
+        return partial(self.record, member, self) if callable(member) else self.record(getattr, self, name)
+
+    def __iadd__(self, other: Any) -> Any:
+        if self.tape is not None and not self.operands:
+            self.tape.faithful = False  # The caller's own tensor changes.
+        return self.record(torch.Tensor.__add__, self, other)
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        """As many items as `a, b, c = symbol` asks for; otherwise two."""
+        count = 2
+        if self.tape is not None:
+            caller = sys._getframe(1)
+            opcode, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+            count = argument if dis.opname[opcode] == "UNPACK_SEQUENCE" else count
+        return iter([self.record(torch.Tensor.__getitem__, self, place) for place in range(count)])
+
+    def __index__(self) -> int:
+        """A guess, so that the trace goes on past an assertion or a sum of sizes."""
+        if self.tape is None:
+            raise misuse()
+        self.tape.faithful = False
+        return 1
+
+    def __bool__(self) -> bool:
+        return bool(self.__index__())
+
+
+def _operator(name: str) -> Callable[..., Symbol]:
+    op = getattr(torch.Tensor, name)
+    return lambda self, *others: self.record(op, self, *others)
+
+
+for _name in (
+    *(name.replace("rdiv", "rtruediv") for name in ARITHMETIC),
+    *(
+        "matmul",
+        "floordiv",
+        "mod",
+        "getitem",
+        "setitem",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+        "invert",
+        "and",
+        "or",
+    ),
+):
+    setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
+
+
+def misuse() -> UnsupportedError:
+    return UnsupportedError(
+        "something other than its activation read or changed the hidden values of a block that "
+        "ffncc.accelerate fused; add hooks and adapters, and choose eval mode, before accelerating"
+    )
+
+
+def symbols_in(value: object) -> list[Symbol]:
+    if isinstance(value, Symbol):
+        return [value]
+    if isinstance(value, dict):
+        return symbols_in(list(value.values()))
+    if isinstance(value, list | tuple):
+        return [symbol for item in value for symbol in symbols_in(item)]
+    return []
+
+
+def ancestry(symbol: Symbol, stop: Callable[[Symbol], bool] = lambda _: False) -> dict[int, Symbol]:
+    """`symbol` and all that it is made from, by `id`, as far back as the symbols that `stop` accepts."""
+    found: dict[int, Symbol] = {}
+    pending = [symbol]
+    while pending:
+        current = pending.pop()
+        if id(current) not in found:
+            found[id(current)] = current
+            pending += [] if stop(current) else current.operands
+    return found
+
+
+def replay(output: Symbol, sources: list[Symbol], tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Compute `output` from the values of `sources`."""
+    values = {id(source): tensor for source, tensor in zip(sources, tensors, strict=True)}
+
+    def value(item: Any) -> Any:
+        if isinstance(item, Symbol) and id(item) not in values:
+            values[id(item)] = item.op(
+                *map(value, item.args), **{k: value(v) for k, v in item.kwargs.items()}
+            )
+        return values[id(item)] if isinstance(item, Symbol) else item
+
+    value(output)
+    return values[id(output)]

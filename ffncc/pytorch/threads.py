@@ -1,0 +1,34 @@
+"""Running kernels on PyTorch's own OpenMP team, so that two pools never spin against each other."""
+
+import ctypes
+import os
+from functools import cache
+
+import torch
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+@cache
+def team_address() -> int | None:
+    """The `GOMP_parallel` that PyTorch's operations call. Intel's and LLVM's runtimes have one too."""
+    if not torch.backends.openmp.is_available():
+        return None
+    # The linker's order: the global scope, where a preloaded runtime wins, then PyTorch's own libraries.
+    for library in (None, torch._C.__file__):
+        if function := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+            return ctypes.cast(function, ctypes.c_void_p).value
+    return None
+
+
+def team_size(wanted: int | None) -> int:
+    """A forked child has lost the team's threads, and GNU OpenMP would wait for them for ever."""
+    return 1 if _forked else wanted or torch.get_num_threads()

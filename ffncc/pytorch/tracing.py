@@ -1,0 +1,130 @@
+"""Running a module's own code on symbols, without touching the module."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ffncc.pytorch.symbols import Symbol, Tape, ancestry, symbols_in
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+MOST_MATRICES = 3  # gate, up and down
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's dense layer, whose matrix is (in, out)."""
+    forward = type(module).forward
+    return (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward")
+
+
+def is_dense(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or is_conv1d(module)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    return "forward" in vars(module) or any(vars(module)[hooks] for hooks in _HOOKS)
+
+
+def count_matrices(module: nn.Module) -> int:
+    return sum(parameter.ndim > 1 for parameter in module.parameters())
+
+
+def twin(
+    module: nn.Module,
+    convert: Callable[[torch.Tensor], Any],
+    adapt: Callable[[nn.Module, nn.Module], None] = lambda original, copy: None,
+) -> nn.Module:
+    """A copy with converted tensors and no hooks. `adapt` may edit each module's copy."""
+    copy = object.__new__(type(module))
+    state = vars(copy)
+    for key, value in vars(module).items():
+        state[key] = value.copy() if type(value) in (list, set, dict, OrderedDict) else value
+    state.update({hooks: OrderedDict() for hooks in _HOOKS}, _compiled_call_impl=None)
+    for table in ("_parameters", "_buffers"):
+        state[table] = {
+            key: tensor if tensor is None else convert(tensor) for key, tensor in state[table].items()
+        }
+    state["_modules"] = {
+        key: m if m is None else twin(m, convert, adapt) for key, m in module._modules.items()
+    }
+    adapt(module, copy)
+    return copy
+
+
+def parameter_of(symbol: object) -> torch.Tensor | None:
+    return symbol.like if isinstance(symbol, Symbol) and symbol.op is nn.Parameter else None
+
+
+class _ParameterSymbol(Symbol):
+    @property
+    def shape(self) -> torch.Size:
+        return self.like.shape
+
+
+@dataclass
+class Trace:
+    """`calls` has each dense layer's result, `entered` the modules that ran, `kept` what outlives the call."""
+
+    signature: inspect.Signature
+    tape: Tape = field(default_factory=Tape)
+    inputs: list[Symbol] = field(default_factory=list)
+    output: object = None
+    calls: list[tuple[Symbol, nn.Module]] = field(default_factory=list)
+    entered: list[nn.Module] = field(default_factory=list)
+    kept: list[Symbol] = field(default_factory=list)
+
+    @property
+    def escaped(self) -> list[Symbol]:
+        return self.kept + symbols_in(self.output)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the function takes tensors only, and does nothing but compute its one result."""
+        if not isinstance(self.output, Symbol) or len(self.inputs) < len(self.signature.parameters):
+            return False
+        needed = ancestry(self.output)
+        used = all(id(symbol) in needed or symbol.op is nn.Parameter for symbol in self.tape.symbols)
+        return used and self.tape.faithful and not self.kept
+
+
+def trace(module: nn.Module, method: str) -> Trace:
+    """Call `method` with a symbol for each required argument. Code that fails leaves a partial trace."""
+    result = Trace(inspect.signature(getattr(module, method)))
+    tape, like = result.tape, next(module.parameters())
+    copies = []
+
+    def call(child: nn.Module, copy: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_intercepted(child) and count_matrices(child) <= MOST_MATRICES:
+            with suppress(Exception):  # Anything may go wrong in code that expected tensors.
+                output = (_conv1d if is_conv1d(child) else type(child).forward)(copy, *args, **kwargs)
+                result.entered.append(child)
+                if is_dense(child):
+                    result.calls.append((output, child))
+                return output
+        return Symbol(child, args, kwargs, like, tape)
+
+    def adapt(original: nn.Module, copy: nn.Module) -> None:
+        copies.append(copy)
+        if original is not module:
+            vars(copy)["forward"] = partial(call, original, copy)
+
+    copy = twin(module, lambda p: _ParameterSymbol(nn.Parameter, (), {}, p, tape), adapt)
+    for argument in result.signature.parameters.values():
+        if argument.default is argument.empty and argument.kind <= argument.POSITIONAL_OR_KEYWORD:
+            result.inputs.append(Symbol(None, (), {}, like, tape))
+    with suppress(Exception):
+        result.output = (partial(_conv1d, copy) if is_conv1d(module) else getattr(copy, method))(
+            *result.inputs
+        )
+    result.kept = [s for s in symbols_in([vars(copy) for copy in copies]) if s.op is not nn.Parameter]
+    return result
+
+
+def _conv1d(layer: Any, x: Any) -> Any:
+    return nn.functional.linear(x, layer.weight.t(), layer.bias)
