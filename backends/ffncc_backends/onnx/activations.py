@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffncc.ir import Activation, Bias, Graph, Norm, Residual
-from ffncc.ir.activations import _TANH_CUBIC as TANH_CUBIC
-from ffncc.ir.activations import _TANH_SCALE as TANH_SCALE
-from ffncc.ir.activations import activate, find_form
+from ffncc.ir.activations import TANH_CUBIC, TANH_SCALE, activate, find_form
 from ffncc.ir.fused import walk
 from ffncc_backends.onnx.builder import Builder, Value
 

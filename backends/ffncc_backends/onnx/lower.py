@@ -14,7 +14,7 @@ from ffncc.ir.record import to_record
 from ffncc_backends.onnx.activations import lower_activation, tails_are_hidden
 from ffncc_backends.onnx.builder import Builder, Piece, Value
 from ffncc_backends.onnx.experts import Assignment
-from ffncc_backends.onnx.products import float_product, int8_product, round_rows, widen
+from ffncc_backends.onnx.products import float_product, int8_product, is_int8_product, round_rows, widen
 from onnx import helper
 
 # The names of an input's dynamic axes, by its rank.
@@ -91,9 +91,9 @@ class _Lowering:
         return self._assignment(node.route).per_row(vector) if node.route else vector
 
     def _product(self, node: n.MatMul) -> Value:
-        source, multiply = node.x, float_product
-        if isinstance(source, n.Quantize) and source.format.kind == "int8" and source.format == node.w.format:
-            source, multiply = source.x, int8_product
+        source, multiply = (
+            (node.x.inputs[0], int8_product) if is_int8_product(node) else (node.x, float_product)
+        )
         x = self.value(source)
         return (
             self._assignment(node.route).product(x, node, multiply)

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 import onnx
-from ffncc.ir import Format, Weight
+from ffncc.ir import Format, MatMul, Quantize, Weight
 from ffncc_backends.onnx.builder import ZERO_POINT, Builder, Piece, Value
 
 _BLOCKED_DEQUANTIZE_OPSET = 21
@@ -67,6 +67,10 @@ def round_rows(b: Builder, x: Value, width: int, format: Format) -> Value:
 
 def float_product(b: Builder, x: Value, weight: Weight, *expert: int) -> Value:
     return b.op("Gemm", x, widen(b, weight, *expert), transB=1)
+
+
+def is_int8_product(node: MatMul) -> bool:
+    return isinstance(node.x, Quantize) and node.x.format.kind == "int8" and node.x.format == node.w.format
 
 
 def int8_product(b: Builder, x: Value, weight: Weight, *expert: int) -> Value:

@@ -56,6 +56,7 @@ class FileKernel(_Session):
         settings = self._settings()
         # External weights are then read where they are mapped, and not copied.
         settings.add_session_config_entry("session.disable_prepacking", "1")
+        settings.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's suffix
         self._open(path, settings)
 
 

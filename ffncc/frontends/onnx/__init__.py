@@ -1,0 +1,66 @@
+"""The ONNX frontend: a lone feed-forward block, or those of a whole model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ffncc.errors import InputError, UnsupportedError
+from ffncc.frontends.onnx.blocks import Model
+from ffncc.frontends.onnx.exported import read_export
+from ffncc.frontends.onnx.reader import read_model
+from ffncc.frontends.onnx.translate import translate
+from ffncc.frontends.wording import blaming
+from ffncc.ir import Graph
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Graph | Model]:
+    """The file's block if that is all it holds, and otherwise the model to take blocks from."""
+    # Constants and lookalike activations may overflow. What matters of that is checked afterwards.
+    with blaming(str(path)), np.errstate(all="ignore"):
+        try:
+            proto = read_model(path)
+            yield read_export(proto, path) or _block_or_model(Model(translate(proto, path), str(path)))
+        except MemoryError as error:
+            raise UnsupportedError("its weights do not fit in memory") from error
+
+
+def _block_or_model(model: Model) -> Graph | Model:
+    if model.cores and model.cores[0].matmuls != set(model.matmuls):
+        return model
+    try:
+        return model.whole()
+    except UnsupportedError as error:
+        try:
+            model.block(0)
+        except (UnsupportedError, IndexError):
+            raise error from None
+        return model
+
+
+def _only_block(model: Model) -> Graph:
+    if (count := len(model.cores)) > 1:
+        raise InputError(f"has {count} feed-forward blocks; set layer between 0 and {count - 1}")
+    try:
+        return model.whole()
+    except UnsupportedError as error:
+        raise InputError(f"holds more than a block ({error}); set layer to 0 for the block alone") from error
+
+
+def load_onnx(path: Path, layer: int | None = None) -> Graph:
+    """Block number `layer`. Without `layer`, the file must hold one block and nothing else."""
+    with _opened(path) as found:
+        count = 1 if isinstance(found, Graph) else len(found.cores)
+        if layer is not None and not 0 <= layer < count:
+            raise InputError(f"layer is {layer}; set it between 0 and {count - 1}")
+        if isinstance(found, Graph):
+            return found
+        return _only_block(found) if layer is None else found.block(layer)
+
+
+def find_blocks(path: Path) -> list[Graph]:
+    """Every feed-forward block, in the order in which the model runs them."""
+    with _opened(path) as found:
+        return [found] if isinstance(found, Graph) else [*map(found.block, range(len(found.cores)))]

@@ -1,0 +1,111 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ffncc
+from ffncc.ir import BFLOAT16, Format, Graph, Input, MatMul, Quantize, Routing, Weight
+from ffncc.ir.block import Block, Dense, Mixture
+from ffncc.ir.reference import evaluate
+from ffncc.options import Options
+from ffncc_backends import onnx as backend
+from tests.blocks import FORMS, Parts, make_graph, make_inputs, worst_error
+from tests.onnx_io.models import PRECISIONS, with_precision
+
+
+def build(graph):
+    return backend.build(graph, Options(backend="onnx"))
+
+
+@pytest.mark.parametrize("sizes", [(24, 40), (64, 96)], ids=["formulas", "usual spellings"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_matches_float64(form, sizes):
+    graph = make_graph(form, *sizes)
+    x, residual = make_inputs(graph, 37)
+    y = ffncc.compile(graph, backend="onnx")(x, residual=residual)
+    assert worst_error(y, evaluate(graph, x, residual)) < 2e-6
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(list(FORMS)),
+    st.integers(3, 70),
+    st.integers(1, 70),
+    st.integers(1, 9),
+    st.sampled_from([np.float32, np.float16, BFLOAT16]),
+)
+def test_odd_sizes_and_narrow_weights_match_float64(form, d_model, d_ff, tokens, dtype):
+    graph = make_graph(form, d_model, d_ff, dtype=dtype)
+    x, residual = make_inputs(graph, tokens)
+    assert worst_error(build(graph)(x, residual), evaluate(graph, x, residual)) < 1e-5
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+def test_a_rounded_matmul_means_what_the_ir_says(precision):
+    graph = with_precision(make_graph("linear", 300, 17), precision)
+    x, _ = make_inputs(graph, 9)
+    x[1], x[2, :128] = 0, 0
+    assert worst_error(build(graph)(x, None), evaluate(graph, x)) < 2e-6
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("form", ["llama", "gpt_oss"])
+def test_rounded_blocks_keep_their_tokens_apart(form, precision):
+    graph = with_precision(make_graph(form), precision)
+    x, _ = make_inputs(graph, 40)
+    kernel = build(graph)
+    calm = kernel(x, None)
+    # Float32 noise moves a few values across a rounding step, so the median token is judged.
+    assert np.median(np.abs(calm - evaluate(graph, x)).max(axis=1)) < 1e-5
+    x[0] *= 10_000
+    x[1, 3] = np.nan
+    y = kernel(x, None)
+    assert np.isnan(y[1]).all()
+    np.testing.assert_allclose(y[2:], calm[2:], atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+def test_rounding_never_hides_a_nan(precision):
+    graph = with_precision(make_graph("linear", 40, 3), precision)
+    x = np.where(np.eye(40), np.nan, 1).astype(np.float32)
+    assert np.isnan(build(graph)(x, None)).all()
+
+
+def test_int8_sums_at_the_extremes_do_not_saturate():
+    int8 = Format("int8", 512)
+    signs = np.array([[1], [-1]], np.float32) * np.ones(512, np.float32)
+    graph = Graph(MatMul(Quantize(Input("x", 512), int8), Weight("w", 127 * signs).rounded(int8)))
+    most = 512 * 127 * 127
+    np.testing.assert_array_equal(build(graph)(127 * signs, None), [[most, -most], [-most, most]])
+
+
+def test_a_tie_goes_to_the_lower_expert():
+    parts = Parts()
+    router = Dense(Weight("router", np.zeros((8, 24), np.float32)))
+    rule = Routing(3, groups=4, top_groups=2)
+    graph = Block(24, Mixture(router, rule, parts.ffn(24, 40, "silu", stack=(8,)))).graph()
+    x, _ = make_inputs(graph, 5)
+    assert worst_error(build(graph)(x, None), evaluate(graph, x)) < 2e-6
+
+
+def test_threads_and_a_forked_child_get_the_same_answer():
+    graph = make_graph("bert", 64, 256)
+    x, _ = make_inputs(graph, 300)
+    f = ffncc.compile(graph, backend="onnx", threads=2)
+    y = f(x)
+    with ThreadPoolExecutor(8) as pool:
+        assert all(np.array_equal(y, other) for other in pool.map(f, [x] * 16))
+    child = os.fork()
+    if not child:
+        signal.alarm(300)
+        os._exit(0 if np.array_equal(f(x), y) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_another_target_is_refused():
+    with pytest.raises(ffncc.Error, match="only 'native'"):
+        ffncc.compile(make_graph("bare"), backend="onnx", target="avx2")
