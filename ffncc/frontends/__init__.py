@@ -16,6 +16,7 @@ from ffncc.ir import Graph
 
 if TYPE_CHECKING:
     from ffncc.frontends.blueprint import Blueprint
+    from ffncc.frontends.checkpoint import Checkpoint
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Kind = Literal["spec", "onnx", "folder", "hub"]
@@ -56,9 +57,13 @@ def open_block(
         from ffncc.frontends.spec import read_spec
 
         return read_spec(source if isinstance(source, Mapping) else as_path(source))
+    return open_checkpoint(source, revision).blueprint(stack, layer)
+
+
+def open_checkpoint(source: Source, revision: str | None) -> "Checkpoint":
     from ffncc.frontends.checkpoint import Checkpoint
 
-    return Checkpoint(str(source) if kind == "hub" else as_path(source), revision).blueprint(stack, layer)
+    return Checkpoint(str(source) if source_kind(source) == "hub" else as_path(source), revision)
 
 
 def as_path(source: Source) -> Path:

@@ -1,7 +1,7 @@
 """Which weights a spec has, and their shapes."""
 
 import reprlib
-from collections import Counter
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 
 from ffncc.errors import InputError, ShapeError
@@ -102,24 +102,14 @@ def _why_unused(spec: Spec, name: object, known: Collection[str]) -> str:
 
 
 def check_shapes(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """The size of each axis. One that the spec leaves out is what most weights say, so the odd one is blamed."""
+    """The size of each axis."""
     axes = {name: axes for name, axes in weight_axes(spec).items() if name in tensors}
-    votes: dict[str, Counter[int]] = {}
-    for name, wanted in axes.items():
-        tensor = tensors[name]
-        if len(tensor.shape) != len(wanted):
-            raise ShapeError(f"{tensor.name} has shape {tensor.shape}; expected ({', '.join(wanted)})")
-        for axis, size in zip(wanted, tensor.shape, strict=True):
-            most = MAX_EXPERTS if axis == "experts" else MAX_WIDTH
-            if not 1 <= size <= most:
-                raise ShapeError(f"{tensor.name} has shape {tensor.shape}; {axis} must be from 1 to {most:,}")
-            votes.setdefault(axis, Counter())[size] += 1
+    claims = {name: _claim(tensors[name], wanted) for name, wanted in axes.items()}
     stated = stated_sizes(spec)
-    sizes = {axis: counts.most_common(1)[0][0] for axis, counts in votes.items()} | stated
-    expected = {name: tuple(sizes[axis] for axis in wanted) for name, wanted in axes.items()}
-    agreeing = [tensors[name].name for name in axes if tensors[name].shape == expected[name]]
+    sizes = _likeliest_sizes(stated, list(claims.values()))
+    agreeing = [tensors[name].name for name, claim in claims.items() if claim.items() <= sizes.items()]
     for name, wanted in axes.items():
-        tensor, shape = tensors[name], expected[name]
+        tensor, shape = tensors[name], tuple(sizes[axis] for axis in wanted)
         if tensor.shape != shape:
             witnesses = [f"{axis}: {stated[axis]}" for axis in wanted if axis in stated and axis != "1"]
             if any(axis not in stated for axis in wanted):
@@ -131,3 +121,26 @@ def check_shapes(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, int]:
                 + (". Matrices are (out, in), so one is transposed" if flipped else "")
             )
     return sizes
+
+
+def _claim(tensor: Tensor, axes: Axes) -> dict[str, int]:
+    if len(tensor.shape) != len(axes):
+        raise ShapeError(f"{tensor.name} has shape {tensor.shape}; expected ({', '.join(axes)})")
+    claim = dict(zip(axes, tensor.shape, strict=True))
+    for axis, size in claim.items():
+        most = MAX_EXPERTS if axis == "experts" else MAX_WIDTH
+        if not 1 <= size <= most:
+            raise ShapeError(f"{tensor.name} has shape {tensor.shape}; {axis} must be from 1 to {most:,}")
+    return claim
+
+
+def _likeliest_sizes(stated: dict[str, int], claims: list[dict[str, int]]) -> dict[str, int]:
+    """Those that most weights fit, so that an error blames the odd one. On a tie, d_ff is the wider."""
+
+    def trusting(first: dict[str, int]) -> dict[str, int]:
+        return dict(ChainMap(stated, first, *claims))
+
+    def merit(sizes: dict[str, int]) -> tuple[int, bool]:
+        return sum(claim.items() <= sizes.items() for claim in claims), sizes["d_ff"] >= sizes["d_model"]
+
+    return max(map(trusting, claims), key=merit)

@@ -1,5 +1,6 @@
 """Arrays whose shape is known before their numbers are read."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,15 @@ class Tensor:
     def of(name: str, values: Any) -> "Tensor":
         """Wrap an array, nested lists or a PyTorch tensor."""
         try:
+            _check_entries(values)
             array = _from_torch(values) if hasattr(values, "detach") else np.asarray(values)
         except (ValueError, TypeError, RuntimeError, AttributeError) as error:
             raise InputError(f"{name} is not a rectangular array of numbers ({error})") from error
         return Tensor(name, array.shape, array.dtype, array.view)
+
+    @staticmethod
+    def zeros(name: str, shape: tuple[int, ...]) -> "Tensor":
+        return Tensor.of(name, np.broadcast_to(np.float32(0), shape))
 
     def read(self, region: Region = ()) -> Array:
         return self.whole()[region] if region else self.whole()
@@ -68,6 +74,15 @@ class Stack(Tensor):
 
     def viewed(self, view: View) -> "Stack":
         return Stack.join(self.name, [part.viewed(view) for part in self.parts])
+
+
+def _check_entries(values: Any) -> None:
+    """NumPy would take `true` for 1, and would pad every entry to the length of the longest word."""
+    if isinstance(values, list | tuple):
+        for entry in values:
+            _check_entries(entry)
+    elif isinstance(values, str | bool | dict | None):
+        raise TypeError(f"it holds {reprlib.repr(values)}")
 
 
 def _from_torch(tensor: Any) -> Array:

@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from ffncc.errors import Error
 
 _LONGEST_WORD = 64
+_LIKENESS = 0.75  # Two swapped letters of four pass; `position` for `epsilon` does not.
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(str(word)[:_LONGEST_WORD].lower(), list(choices), n=1)
+    text = str(word)[:_LONGEST_WORD].lower()
+    close = difflib.get_close_matches(text, list(choices), cutoff=_LIKENESS) or [
+        *filter(text.startswith, choices)
+    ]
     return (f"did you mean {close[0]!r}? Use" if close else "use") + f" one of: {', '.join(choices)}"
 
 

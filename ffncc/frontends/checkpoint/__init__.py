@@ -1,16 +1,23 @@
 """Hugging Face checkpoints, read without torch and one layer at a time."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from ffncc.errors import InputError, UnsupportedError
+from ffncc.frontends import layout
 from ffncc.frontends.blueprint import Blueprint
+from ffncc.frontends.checkpoint.families import WRAPPERS
 from ffncc.frontends.checkpoint.quantized import Decoder, quantization
 from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe, Stored, find_stacks
 from ffncc.frontends.checkpoint.store import Files, Folder, Store, read_mapping
 from ffncc.frontends.tensors import Stack, Tensor
 from ffncc.frontends.wording import blaming, suggest
+from ffncc.ir import Graph
+
+# Calibrated ranges for rounding activations, which ffncc leaves exact.
+_HARMLESS = (".input_scale", ".activation_scale")
 
 
 class Checkpoint:
@@ -32,18 +39,18 @@ class Checkpoint:
     def stacks(self) -> dict[str, ModelStack]:
         """Those that were saved: a T5 encoder has a whole T5's config."""
         stacks = self._declared
-        if len(stacks) == 1 or any(stack.prefix for stack in stacks.values()) or not self.store.has_contents:
-            return stacks
-        return {name: stack for name, stack in stacks.items() if self._layers_on_disk(stack)} or stacks
+        with blaming(self.name):
+            if len(stacks) == 1 or self.config["model_type"] in WRAPPERS or not self.store.has_contents:
+                return stacks
+            return {name: stack for name, stack in stacks.items() if self._layers_on_disk(stack)} or stacks
 
-    def depth(self, stack: ModelStack) -> int:
+    def _depth(self, stack: ModelStack) -> int:
         return len(self._layers_on_disk(stack)) if stack.depth is None else stack.depth
 
     def blueprint(self, stack: str | None, layer: int | None) -> Blueprint:
         with blaming(self.name):
             chosen = self._choose_stack(stack)
-            depth = self.depth(chosen)
-            where = f"{self.name} {chosen.side}" if len(self.stacks) > 1 else self.name
+            depth = self._depth(chosen)
             if depth == 0:
                 raise InputError(f"has no {chosen.side} layers")
             if layer is None and depth > 1:
@@ -52,7 +59,21 @@ class Checkpoint:
                 raise InputError(f"has no layer {layer}; choose a layer from 0 to {depth - 1}")
             recipe = chosen.recipe(layer)
             tensors = self._tensors(chosen, recipe)
-        return Blueprint(f"{where} layer {layer}", recipe.spec, tensors)
+        return Blueprint(self._title(chosen, layer), recipe.spec, tensors)
+
+    def outlines(self, stack: str) -> list[Graph]:
+        """Each layer's graph without its numbers, from the config alone where that gives every size."""
+        with blaming(self.name):
+            chosen, outlines = self._choose_stack(stack), []
+            for layer in range(self._depth(chosen)):
+                recipe = chosen.recipe(layer)
+                tensors = _unread(recipe) or self._tensors(chosen, recipe)
+                outlines.append(Blueprint(self._title(chosen, layer), recipe.spec, tensors).outline)
+        return outlines
+
+    def _title(self, stack: ModelStack, layer: int) -> str:
+        side = f" {stack.side}" if len(self._declared) > 1 else ""
+        return f"{self.name}{side} layer {layer}"
 
     def _choose_stack(self, name: str | None) -> ModelStack:
         stacks = self.stacks
@@ -92,7 +113,8 @@ class Checkpoint:
         def find(stored: Stored) -> Tensor:
             name = prefix + stored.name
             if "{expert}" not in stored.name:
-                return decoder.weight(name).viewed(stored.view)
+                tensor = decoder.weight(name)
+                return replace(tensor.viewed(stored.view), name=stored.label(tensor.name))
             router = find(recipe.weights["w_router"])
             count = max(router.shape[0], 1) if router.shape else 1
             parts = [decoder.weight(prefix + stored.name.format(expert=expert)) for expert in range(count)]
@@ -109,8 +131,11 @@ class Checkpoint:
         return tensors
 
 
-# Calibrated ranges for rounding activations, which ffncc leaves exact.
-_HARMLESS = (".input_scale", ".activation_scale")
+def _unread(recipe: Recipe) -> dict[str, Tensor] | None:
+    sizes, axes = layout.stated_sizes(recipe.spec), layout.weight_axes(recipe.spec)
+    if any(axis not in sizes for key in recipe.weights for axis in axes[key]):
+        return None
+    return {key: Tensor.zeros(key, tuple(sizes[axis] for axis in axes[key])) for key in recipe.weights}
 
 
 def _owner(name: str) -> str:

@@ -27,6 +27,11 @@ class Stored:
     interleaved: bool = False
     is_bias: bool = False
 
+    def label(self, name: str) -> str:
+        """What an error calls the view, whose shape is not the stored one."""
+        half = "" if self.half is None else f"the {('gate', 'up')[self.half]} half of "
+        return f"{half}{name}{', transposed,' if self.transposed else ''}"
+
     def view(self, values: Array) -> Array:
         """The weight, as (out, in), from the stored tensor."""
         values = values.swapaxes(-1, -2) if self.transposed and values.ndim > 1 else values

@@ -1,0 +1,121 @@
+"""The real hub client against a stand-in for the hub, which records what is downloaded."""
+
+import hashlib
+import json
+import shutil
+from importlib import import_module
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, errors
+from huggingface_hub.utils._http import default_client_factory
+
+import ffncc
+from ffncc.frontends.listing import list_blocks
+from tests.tiny_models import make_model
+
+http = import_module(errors.Response.__module__.partition(".")[0])
+MODEL = "example/tiny"
+
+
+class StandIn:
+    def __init__(self):
+        self.revisions, self.downloads, self.online, self.gated = {}, set(), True, False
+
+    def __call__(self, request):
+        if not self.online:
+            raise http.ConnectError("no route")
+        model, _, rest = request.url.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commits = {key: hashlib.sha1(key.encode()).hexdigest() for key in self.revisions}
+        branch = next((key for key, commit in commits.items() if revision in (key, commit)), None)
+        if self.gated:
+            return http.Response(401, headers={"X-Error-Code": "GatedRepo"})
+        if model != MODEL or branch is None:
+            return http.Response(
+                404, headers={"X-Error-Code": "RevisionNotFound" if model == MODEL else "RepoNotFound"}
+            )
+        headers, path = {"X-Repo-Commit": commits[branch]}, self.revisions[branch] / name
+        if not path.exists():
+            return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        contents = path.read_bytes()
+        headers["ETag"] = hashlib.sha256(contents).hexdigest()
+        if request.method == "GET" and "range" not in request.headers and not name.endswith(".json"):
+            self.downloads.add(name)
+        return http.Response(200, headers=headers, content=contents)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    stand_in = StandIn()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits between its retries.
+    huggingface_hub.set_client_factory(lambda: http.Client(transport=http.MockTransport(stand_in)))
+    yield stand_in
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def first_matrix(graph):
+    return graph.matmuls[0].w.values.tolist()
+
+
+def test_only_the_layers_shards_are_downloaded_and_they_then_load_offline(hub, tiny, tmp_path):
+    model, whole = tiny("llama")
+    model.save_pretrained(folder := tmp_path / "main", max_shard_size="5KB")
+    hub.revisions["main"] = folder
+    shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    expected = first_matrix(ffncc.load(whole, 1))
+    assert first_matrix(ffncc.load(MODEL, 1)) == expected
+    assert hub.downloads == {
+        shards[name] for name in shards if "layers.1.mlp" in name or "layers.1.post" in name
+    }
+
+    hub.online = False
+    assert first_matrix(ffncc.load(MODEL, 1)) == expected
+    with pytest.raises(ffncc.InputError, match=r"safetensors .* not in the hub's cache"):
+        ffncc.load(MODEL, 0)
+    (snapshot,) = (tmp_path / "cache").glob("*/snapshots/*")
+    assert first_matrix(ffncc.load(snapshot, 1)) == expected
+
+
+def test_a_revision_picks_its_own_weights(hub, tiny, tmp_path):
+    make_model("bert", seed=7).save_pretrained(tmp_path / "v2")
+    hub.revisions = {"main": tiny("bert")[1], "v2": tmp_path / "v2"}
+    found = [first_matrix(ffncc.load(MODEL, 0, revision=revision)) for revision in (None, "v2")]
+    assert found == [first_matrix(ffncc.load(folder, 0)) for folder in hub.revisions.values()]
+    assert found[0] != found[1]
+    with pytest.raises(ffncc.InputError, match="no revision 'v3'"):
+        ffncc.load(MODEL, 0, revision="v3")
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("t5", 5), ("dinov2", 2), ("deepseek_v3", 2)])
+def test_listing_and_a_missing_choice_download_no_weights(name, blocks, hub, tiny):
+    hub.revisions["main"] = tiny(name)[1]
+    assert len(list_blocks(MODEL)[0]) == blocks
+    with pytest.raises(ffncc.InputError, match=r"choose a layer|set stack"):
+        ffncc.load(MODEL)
+    assert not hub.downloads
+
+
+def test_listing_leaves_a_pickle_on_the_hub(hub, tiny, tmp_path):
+    hub.revisions["main"] = folder = shutil.copytree(tiny("marian")[1], tmp_path / "main")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert len(list_blocks(MODEL)[0]) == 5
+    assert not hub.downloads
+
+
+def test_each_failure_of_the_hub_says_what_to_do(hub, tiny):
+    hub.revisions["main"] = tiny("bert")[1]
+    with pytest.raises(ffncc.InputError, match="example/other: is neither a folder here nor a model"):
+        ffncc.load("example/other", 0)
+    hub.gated = True
+    with pytest.raises(ffncc.InputError, match="is gated"):
+        ffncc.load(MODEL, 0)
+    hub.gated, hub.online = False, False
+    with pytest.raises(ffncc.InputError, match="could not be downloaded"):
+        ffncc.load(MODEL, 0)
+    hub.online = True
+    list_blocks(MODEL)
+    hub.online = False
+    with pytest.raises(ffncc.InputError, match="in the cache, and the hub did not answer"):
+        ffncc.load(MODEL, 0)
