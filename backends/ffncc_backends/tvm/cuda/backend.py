@@ -1,0 +1,27 @@
+"""The backend for target "cuda"."""
+
+from collections.abc import Sequence
+
+from ffncc.errors import InputError
+from ffncc.ir import Graph, Precision
+from ffncc.options import Options
+from ffncc_backends.tvm.cuda import driver
+from ffncc_backends.tvm.cuda.kernel import CudaKernel
+from ffncc_backends.tvm.cuda.plan import ROUNDED
+
+
+def build(graph: Graph, options: Options) -> CudaKernel:
+    gpu = driver.current_gpu()
+    if options.arch and options.arch.lower() != gpu.arch:
+        raise InputError(
+            f"arch is {options.arch!r}, but {gpu.name} is {gpu.arch}; leave it out, or use --emit"
+        )
+    from ffncc_backends.tvm.cuda.codegen import generate  # Seconds of TVM, once a GPU is certain.
+
+    kernel = CudaKernel(graph, gpu, generate)
+    kernel.load()
+    return kernel
+
+
+def precisions(options: Options) -> Sequence[Precision]:
+    return (Precision(ROUNDED, ROUNDED),)

@@ -1,0 +1,76 @@
+"""CUDA source for one step of a plan, built as a TVM function. Architectures from sm_80 on share it."""
+
+import tvm
+from tvm.script import tirx as script
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder
+
+from ffncc_backends.tvm.cuda.codegen import tir
+from ffncc_backends.tvm.cuda.codegen.epilogue import Epilogue
+from ffncc_backends.tvm.cuda.codegen.memory import Frame
+from ffncc_backends.tvm.cuda.codegen.pipeline import Pipeline
+from ffncc_backends.tvm.cuda.codegen.route import Router
+from ffncc_backends.tvm.cuda.codegen.rows import Row
+from ffncc_backends.tvm.cuda.codegen.share import Share
+from ffncc_backends.tvm.cuda.launch import Header, Variant
+from ffncc_backends.tvm.cuda.plan import Choice, Formula, pointers
+
+_MAX_GRID = 2**31 - 1
+
+
+def generate(variant: Variant) -> str:
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    with IRBuilder() as function, builder.prim_func():
+        builder.func_attr(
+            {
+                "global_symbol": variant.name,
+                "target": target,
+                "calling_conv": int(tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH),
+                "tirx.launch_bounds_min_blocks_per_sm": 1,
+            }
+        )
+        kinds = {
+            name: "int64" if name in ("counters", "partial_sums") else "int32" for name in Header._fields
+        }
+        header = Header(*(_argument(name, kind) for name, kind in kinds.items()))
+        addresses = {
+            memory: _argument(f"{type(memory).__name__.lower()}_{place}", "int64")
+            for place, memory in enumerate(pointers(variant.step))
+        }
+        with (
+            builder.launch_thread("blockIdx.x", _MAX_GRID) as x,
+            builder.launch_thread("blockIdx.y", _MAX_GRID) as y,
+            builder.launch_thread("blockIdx.z", _MAX_GRID) as z,
+            builder.launch_thread("threadIdx.x", variant.threads) as thread,
+        ):
+            memory = builder.alloc_buffer((1,), "uint8", scope="shared.dyn", align=128, layout=None)
+            shared = tir.cast(script.cuda.cvta_generic_to_shared(builder.address_of(memory[0])), "int32")
+            _body(Frame(header, addresses, (x, y, z), thread, variant.threads, tir.let(shared)), variant)
+    # TVM's simplifier is left out: it may reorder float arithmetic, and nvcc folds the indices anyway.
+    module = tvm.tirx.transform.LowerIntrin()(tvm.IRModule({variant.name: function.get()}))
+    return str(tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
+
+
+def _argument(name: str, dtype: str) -> tir.Expr:
+    return builder.arg(name, tvm.tirx.Var(name, dtype))
+
+
+def _body(frame: Frame, variant: Variant) -> None:
+    _clear_counters(frame)
+    if isinstance(variant.step, Formula):
+        Row(frame, variant.step, frame.block[0], frame.threads).run()
+    elif isinstance(variant.step, Choice):
+        Router(frame, variant.step).run()
+    else:
+        assert variant.tile
+        share = Share(frame, variant.step, variant.tile)
+        Pipeline(share).run()
+        Epilogue(share).run()
+
+
+def _clear_counters(frame: Frame) -> None:
+    """Scratch memory is new for each call, and a launch of its own for this would be one too many."""
+    turns, _ = tir.divide(frame.header.to_clear + (frame.threads - 1 - frame.thread), frame.threads)
+    with tir.when(*(axis == 0 for axis in frame.block)), tir.loop(0, turns) as turn:
+        address = frame.header.counters + tir.wide(4 * (turn * frame.threads + frame.thread))
+        tir.store("global", address, [tir.constant(0, "uint32")])

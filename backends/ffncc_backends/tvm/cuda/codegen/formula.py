@@ -1,0 +1,149 @@
+"""Graph nodes as code: the epilogue of a matmul, or the body of a row kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ffncc import ir
+from ffncc.ir.activations import activate
+from ffncc.ir.fused import walk
+from ffncc_backends.tvm.cuda.codegen import tir
+from ffncc_backends.tvm.cuda.codegen.memory import Frame, Spots
+from ffncc_backends.tvm.cuda.codegen.tir import Expr, Registers
+from ffncc_backends.tvm.cuda.launch import QUAD
+from ffncc_backends.tvm.cuda.plan import Formula
+
+
+@dataclass(frozen=True)
+class Number:
+    value: Expr
+
+    def __add__(self, other: "Number") -> "Number":
+        return Number(self.value + other.value)
+
+    def __sub__(self, other: "Number") -> "Number":
+        return Number(self.value - other.value)
+
+    def __mul__(self, other: "Number") -> "Number":
+        return Number(self.value * other.value)
+
+    def __truediv__(self, other: "Number") -> "Number":
+        # Within 2 ulp over the whole range, and without the branch of a correctly rounded division.
+        return Number(tir.computed("div.full.f32", self.value, other.value))
+
+
+class GpuOps:
+    """The operations of activation formulas."""
+
+    def constant(self, value: float) -> Number:
+        return Number(tir.constant(value))
+
+    def fma(self, a: Number, b: Number, c: Number) -> Number:
+        return Number(tir.library("fmaf", a.value, b.value, c.value))
+
+    def abs(self, x: Number) -> Number:
+        return Number(tir.library("fabsf", x.value))
+
+    def at_least(self, x: Number, floor: float) -> Number:
+        return Number(tir.computed("max.NaN.f32", x.value, tir.constant(floor)))
+
+    def at_most(self, x: Number, ceiling: float) -> Number:
+        return Number(tir.computed("min.NaN.f32", x.value, tir.constant(ceiling)))
+
+    def exp2(self, x: Number) -> Number:
+        return Number(tir.computed("ex2.approx.ftz.f32", x.value))
+
+    def if_negative(self, x: Number, then: Number, otherwise: Number) -> Number:
+        return Number(tir.select(x.value < tir.constant(0), then.value, otherwise.value))
+
+    def share(self, x: Number) -> Number:
+        return Number(tir.let(x.value))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A row normalises as (x * `scale` - each of `means`) * `factor`."""
+
+    scale: Expr
+    means: tuple[Expr, ...] = ()
+    factor: Expr | None = None
+
+    def centre(self, x: Expr) -> Expr:
+        x = x * self.scale
+        for mean in self.means:
+            x = x - mean
+        return x
+
+
+class Evaluator:
+    """Computes nodes of `formula` at a thread's `spots`. `known` has those that it holds already."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        formula: Formula,
+        spots: Spots,
+        known: Mapping[ir.Node, Registers],
+        statistics: Mapping[ir.Node, Statistics],
+        expert: Expr = 0,
+    ) -> None:
+        self.frame, self.formula, self.spots, self.expert = frame, formula, spots, expert
+        self.known, self.statistics = dict(known), statistics
+
+    def compute(self, root: ir.Node) -> Registers:
+        nodes = walk(root, (*self.known, *self.formula.sources))
+        for node in nodes:
+            if isinstance(node, ir.Combine):
+                self.known[node] = self._combine(node)
+        nodes = tuple(node for node in nodes if node not in self.known)
+        for node in (root, *(source for node in nodes for source in node.inputs)):
+            if node in self.formula.sources and node not in self.known:
+                self.known[node] = self.frame.matrix(self.formula.sources[node]).read(self.spots)
+        if root in self.known:
+            return self.known[root]
+
+        count = 1 if self.spots.one_column else self.spots.count
+        columns = replace(self.spots, count=count, row=lambda _: self.expert)
+        vectors = {w: self.frame.matrix(w).read(columns) for node in nodes for w in node.weights}
+        self.known[root] = result = tir.registers(self.spots.count * QUAD)
+        with tir.unrolled(self.spots.count * QUAD) as place:
+            values = {node: array[place] for node, array in self.known.items()}
+            weights = {weight: array[place % (count * QUAD)] for weight, array in vectors.items()}
+            for node in nodes:
+                values[node] = tir.let(self._apply(node, values, weights))
+            tir.assign(result, place, values[root])
+        return result
+
+    def _combine(self, node: ir.Combine) -> Registers:
+        total = tir.registers(self.spots.count * QUAD, fill=tir.constant(0))
+        with tir.loop(0, node.choice.width, unroll=2) as rank:
+            visits = replace(self.spots, row=lambda spot: self.spots.row(spot) * node.choice.width + rank)
+            rows, shares = (
+                self.frame.matrix(self.formula.sources[source]).read(visits)
+                for source in (node.x, node.choice)
+            )
+            with tir.unrolled(self.spots.count * QUAD) as place:
+                tir.assign(total, place, total[place] + rows[place] * shares[place])
+        return total
+
+    def _apply(self, node: ir.Node, values: dict[ir.Node, Expr], weights: dict[ir.Weight, Expr]) -> Expr:
+        x, ops = values[node.inputs[0]], GpuOps()
+        match node:
+            case ir.Bias(b=b):
+                return x + weights[b]
+            case ir.Scale(s=s):
+                return x * weights[s]
+            case ir.Activation(function=function, form=form, slope=slope):
+                return activate(ops, Number(x), function, form, slope).value
+            case ir.Clip(low=low, high=high):
+                return ops.at_most(Number(x) if low is None else ops.at_least(Number(x), low), high).value
+            case ir.Multiply(by=by):
+                return x * values[by]
+            case ir.Residual(skip=skip):
+                return x + values[skip]
+            case ir.Quantize():
+                return tir.widen(tir.narrow(x, x, "bfloat16"), 1, "bfloat16")
+        assert isinstance(node, ir.Norm)
+        x = self.statistics[node].centre(x) * self.statistics[node].factor
+        if node.scale:
+            x = x * (weights[node.scale] + tir.constant(1) if node.unit_offset else weights[node.scale])
+        return x + weights[node.bias] if node.bias else x

@@ -1,0 +1,111 @@
+"""Work that needs a whole token: norms, with the elementwise nodes around them."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from ffncc.ir import Node, Norm
+from ffncc_backends.tvm.cuda.codegen import tir
+from ffncc_backends.tvm.cuda.codegen.formula import Evaluator, Statistics
+from ffncc_backends.tvm.cuda.codegen.memory import Frame, Spots
+from ffncc_backends.tvm.cuda.codegen.tir import Expr, Registers
+from ffncc_backends.tvm.cuda.launch import QUAD, QUADS_AT_ONCE
+from ffncc_backends.tvm.cuda.plan import Formula, ceil_div
+from ffncc_backends.tvm.cuda.tiles import WARP
+
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # normal float32 numbers with normal reciprocals
+_EXPONENT, _TWO_TO_127 = 0x7F800000, 0x7F000000
+
+Merge = Callable[[Expr, Expr], Expr]
+
+
+class Row:
+    """One token, worked on by a `team` of threads: a warp, or the whole block."""
+
+    def __init__(self, frame: Frame, formula: Formula, token: Expr, team: int) -> None:
+        self.frame, self.formula, self.token, self.team = frame, formula, token, team
+        self.width = formula.out.width
+        quads = ceil_div(self.width, QUAD * team)
+        self.turns = ceil_div(quads, QUADS_AT_ONCE)
+        self.quads = ceil_div(quads, self.turns)
+        self.statistics: dict[Node, Statistics] = {}
+        self.held: dict[Node, Registers] = {}
+        self.exchanges = 0
+
+    def run(self) -> None:
+        for node in self.formula.nodes:
+            if isinstance(node, Norm):
+                self.statistics[node] = self._measure(node)
+        with self._sweep(self.formula.root) as (spots, values):
+            self.frame.matrix(self.formula.out).write(spots, values)
+
+    @contextmanager
+    def _sweep(self, node: Node) -> Iterator[tuple[Spots, Registers]]:
+        """A row that takes one turn stays in registers. A longer one is computed again for each sweep."""
+
+        def at(turn: Expr) -> tuple[Spots, Registers]:
+            first = turn * self.quads * self.team + self.frame.thread % self.team
+            spots = Spots(self.quads, lambda _: self.token, lambda spot: (first + spot * self.team) * QUAD)
+            return spots, Evaluator(self.frame, self.formula, spots, self.held, self.statistics).compute(node)
+
+        if self.turns == 1:
+            spots, self.held[node] = at(0)
+            yield spots, self.held[node]
+        else:
+            with tir.loop(0, self.turns) as turn:
+                yield at(turn)
+
+    def _measure(self, norm: Norm) -> Statistics:
+        # Scaled by a power of two to about 1, no square overflows, and none that matters underflows.
+        [peak] = self._reduce(norm.x, partial(tir.library, "fmaxf"), lambda x: [tir.library("fabsf", x)])
+        root_eps = min(math.sqrt(norm.eps), _LARGEST)
+        peak = tir.library("fmaxf", peak, tir.constant(max(root_eps, _SMALLEST)))
+        exponent = tir.as_word(tir.library("fminf", peak, tir.constant(_LARGEST)))
+        exponent &= tir.constant(_EXPONENT, "uint32")
+        scale = tir.let(tir.as_float(tir.constant(_TWO_TO_127, "uint32") - exponent))
+
+        def averages(terms: Callable[[Expr], list[Expr]], *means: Expr) -> list[Expr]:
+            centre = Statistics(scale, means).centre
+            totals = self._reduce(norm.x, operator.add, lambda x: terms(tir.let(centre(x))))
+            return [tir.let(total / tir.constant(self.width)) for total in totals]
+
+        if norm.kind == "layer":
+            # The mean of what is left makes up for the rounding of the first mean.
+            [mean] = averages(lambda x: [x])
+            drift, square = averages(lambda x: [x, x * x], mean)
+            means: tuple[Expr, ...] = (mean, drift)
+            variance = tir.computed("max.NaN.f32", square - drift * drift, tir.constant(0))
+        else:
+            means, [variance] = (), averages(lambda x: [x * x])
+        if norm.eps:
+            scaled = tir.let(scale * tir.constant(root_eps))
+            variance += tir.library("fmaxf", scaled * scaled, tir.constant(_SMALLEST))
+        return Statistics(scale, means, tir.let(tir.constant(1) / tir.library("sqrtf", variance)))
+
+    def _reduce(self, node: Node, merge: Merge, terms: Callable[[Expr], list[Expr]]) -> list[Expr]:
+        """Merge each of one or two `terms` over the row, starting from zero. Every thread gets the result."""
+        totals = tir.registers(2, fill=tir.constant(0))
+        with self._sweep(node) as (spots, values), tir.unrolled(self.quads * QUAD) as place:
+            inside = spots.column(place // QUAD) + place % QUAD < self.width
+            found = terms(values[place])
+            for kind, term in enumerate(found):
+                tir.assign(totals, kind, merge(totals[kind], tir.select(inside, term, tir.constant(0))))
+        return [self._across_team(totals[kind], merge) for kind in range(len(found))]
+
+    def _across_team(self, total: Expr, merge: Merge) -> Expr:
+        for distance in (16, 8, 4, 2, 1):
+            total = tir.let(merge(total, tir.from_lane(total, distance)))
+        warps = self.team // WARP
+        if warps > 1:
+            # Each exchange has words of its own, so one barrier is enough.
+            words = self.frame.shared + 4 * warps * self.exchanges
+            self.exchanges += 1
+            with tir.when(self.frame.thread % WARP == 0):
+                tir.store("shared", words + self.frame.thread // WARP * 4, [total])
+            tir.barrier()
+            total = tir.constant(0)
+            for warp in range(warps):
+                total = tir.let(merge(total, tir.loaded("shared", words + 4 * warp)))
+        return total

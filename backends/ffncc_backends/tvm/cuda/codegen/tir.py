@@ -1,0 +1,147 @@
+"""A few words for writing a kernel with TVM's builder. Each adds to the function being built.
+
+Addresses are plain integers, and every access is a PTX instruction, so each load and store has the
+width that is written here.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as script
+from tvm.tirx.script import builder
+
+Expr = Any  # TVM ships no types.
+Registers = Any  # an array that is private to a thread, and is indexed only by unrolled loops
+
+let = builder.Bind
+select = tirx.Select
+smaller, larger, all_of = tirx.min, tirx.max, tirx.all
+unrolled = builder.unroll
+
+
+def constant(value: float, dtype: str = "float32") -> Expr:
+    return tirx.const(value, dtype)
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return constant(value, dtype) if isinstance(value, int) else tirx.Cast(dtype, value)
+
+
+def wide(value: Expr) -> Expr:
+    """For offsets into global memory, which can pass 2^31."""
+    return cast(value, "int64")
+
+
+def divide(count: Expr, size: Expr) -> tuple[Expr, Expr]:
+    """Quotient and remainder of numbers that are not negative."""
+    return let(tirx.truncdiv(count, size)), let(tirx.truncmod(count, size))
+
+
+def as_float(word: Expr) -> Expr:
+    return builder.reinterpret("float32", word)
+
+
+def as_word(value: Expr) -> Expr:
+    return builder.reinterpret("uint32", value)
+
+
+def library(function: str, *arguments: Expr) -> Expr:
+    """A float32 function of CUDA's maths library, at its full accuracy."""
+    return builder.call_pure_extern("float32", function, *arguments)
+
+
+def registers(count: int, dtype: str = "float32", fill: Expr | None = None) -> Registers:
+    array = builder.alloc_buffer((count,), dtype, scope="local", layout=None)
+    if fill is not None:
+        with unrolled(count) as place:
+            assign(array, place, fill)
+    return array
+
+
+def assign(array: Registers, place: Expr, value: Expr) -> None:
+    builder.buffer_store(array, value, [place])
+
+
+def span(array: Registers, first: Expr, count: int = 4) -> list[Expr]:
+    return [array[first + place] for place in range(count)]
+
+
+def loop(start: Expr, stop: Expr, unroll: int = 1) -> Any:
+    return builder.serial(start, stop, unroll=unroll if unroll > 1 else False)
+
+
+@contextmanager
+def when(*conditions: Expr) -> Iterator[None]:
+    """With no conditions, always."""
+    if conditions:
+        with builder.If(all_of(*conditions)), builder.Then():
+            yield
+    else:
+        yield
+
+
+def leave_if(condition: Expr) -> None:
+    with when(condition):
+        builder.evaluate(builder.thread_return())
+
+
+def ptx(instruction: str, *operands: Expr) -> None:
+    builder.evaluate(script.ptx[instruction](*operands))
+
+
+def computed(instruction: str, *operands: Expr, dtype: str = "float32") -> Expr:
+    """The result of an instruction that has one."""
+    result = registers(1, dtype)
+    ptx(instruction, result[0], *operands)
+    return result[0]
+
+
+def barrier() -> None:
+    builder.evaluate(script.cuda.cta_sync())
+
+
+def from_lane(value: Expr, distance: int) -> Expr:
+    """`value` as the lane has it whose number differs by the bit `distance`."""
+    return let(builder.tvm_warp_shuffle_xor(constant(2**32 - 1, "uint32"), value, distance, 32, 32))
+
+
+def pointer(space: str, address: Expr) -> Expr:
+    return cast(address, "uint32") if space == "shared" else builder.reinterpret("handle", address)
+
+
+def _access(space: str, count: int, bits: int) -> str:
+    return f"{space}.v{count}.b{bits}" if count > 1 else f"{space}.b{bits}"
+
+
+def load(space: str, targets: Sequence[Expr], address: Expr, bits: int = 32) -> None:
+    ptx(f"ld.{_access(space, len(targets), bits)}", *targets, pointer(space, address))
+
+
+def loaded(space: str, address: Expr, dtype: str = "float32") -> Expr:
+    return computed(f"ld.{space}.b32", pointer(space, address), dtype=dtype)
+
+
+def store(space: str, address: Expr, values: Sequence[Expr], bits: int = 32) -> None:
+    ptx(f"st.{_access(space, len(values), bits)}", pointer(space, address), *values)
+
+
+def take_ticket(address: Expr) -> Expr:
+    """Add one to a counter, and give its old value. It publishes earlier stores, and sees those of others."""
+    one = constant(1, "uint32")
+    instruction = "atom.acq_rel.gpu.global.add.u32"
+    return cast(computed(instruction, pointer("global", address), one, dtype="uint32"), "int32")
+
+
+def widen(word: Expr, half: int, dtype: str) -> Expr:
+    """The low or high 16-bit number in a word, as float32."""
+    sixteen = constant(16, "uint32")
+    if dtype == "bfloat16":
+        return as_float(word & constant(0xFFFF0000, "uint32") if half else word << sixteen)
+    return computed("cvt.f32.f16", cast(word >> sixteen if half else word, "uint16"))
+
+
+def narrow(low: Expr, high: Expr, dtype: str) -> Expr:
+    """Two float32 numbers, rounded to 16 bits each, in one word."""
+    return computed(f"cvt.rn.{'bf16' if dtype == 'bfloat16' else 'f16'}x2.f32", high, low, dtype="uint32")

@@ -1,0 +1,1 @@
+// Generated kernels include this. What they use from it is in cuda.h.
