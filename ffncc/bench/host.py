@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from ffncc.errors import Error
 
 _IDLE_WINDOW_SECONDS = 0.012  # Longer than the scheduler's tick, at which other threads' time is counted.
 _LONGEST_SPIN_SECONDS = 1.0
+_LONGEST_MESSAGE = 500
 
 
 def wait_until_idle() -> None:
@@ -69,7 +71,7 @@ def serve() -> None:
                 reply = None, getattr(host, verb)(*arguments)
             except Exception as error:
                 kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-                reply = kind + str(error).strip().partition("\n")[0], None
+                reply = textwrap.shorten(kind + str(error), _LONGEST_MESSAGE), None
             del arguments
             wait_until_idle()
             pickle.dump(reply, replies)

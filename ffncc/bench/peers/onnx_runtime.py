@@ -1,0 +1,80 @@
+"""ONNX Runtime."""
+
+import os
+
+# Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from ffncc.bench.peers.onnx_model import exported
+from ffncc.bench.stack import Layer, Setup, Stack
+from ffncc.ir import Array, Graph
+
+_NBITS_BLOCK = 32
+_INT8_ARITHMETIC = 4  # MatMulNBits' fastest accuracy level.
+
+
+@functools.cache
+def _share_resources(threads: int) -> None:
+    ort.set_global_thread_pool_sizes(threads, 1)
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+
+
+def session(model: bytes | str | Path, threads: int) -> Any:
+    """Sessions share one thread pool and one arena, as the layers of one model would."""
+    _share_resources(threads)
+    settings = ort.SessionOptions()
+    settings.use_per_session_threads = False
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    return ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+
+
+class OnnxRuntimeStack(Stack):
+    """Its forms are float32, int8 (dynamic quantization), nbits8 and nbits4 (MatMulNBits)."""
+
+    version = ort.__version__
+    prepares_each_layer = True
+
+    def __init__(self, graph: Graph, setup: Setup) -> None:
+        super().__init__(graph, setup)
+        if setup.form == "float32":
+            models = (
+                exported(layer).SerializeToString() for layer in setup.variants(graph, 4 * graph.parameters)
+            )
+        else:
+            model = _quantized(exported(graph), setup.form)
+            models = (model for _ in range(setup.layer_count(len(model))))
+        self.layers = [_layer(session(model, setup.threads)) for model in models]
+
+    def to_runtime(self, rows: Array) -> Array:
+        return rows[None]
+
+
+def _layer(opened: Any) -> Layer:
+    run, outputs = opened.run, [opened.get_outputs()[0].name]
+    return lambda x, skip=None: run(outputs, {"x": x} if skip is None else {"x": x, "residual": skip})
+
+
+def _quantized(model: onnx.ModelProto, form: str) -> bytes:
+    if form == "int8":
+        from onnxruntime.quantization import quantize_dynamic
+
+        with tempfile.TemporaryDirectory() as folder:
+            quantize_dynamic(model, path := Path(folder, "block.onnx"), per_channel=True)
+            return path.read_bytes()
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    bits = int(form.removeprefix("nbits"))
+    quantizer = MatMulNBitsQuantizer(
+        model, bits, _NBITS_BLOCK, is_symmetric=True, accuracy_level=_INT8_ARITHMETIC
+    )
+    quantizer.process()
+    return bytes(quantizer.model.model.SerializeToString())

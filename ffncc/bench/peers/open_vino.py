@@ -1,0 +1,93 @@
+"""OpenVINO."""
+
+# ruff: noqa: E402
+import sys
+
+# Importing its model converter sends a usage report. OpenVINO does without it when the import fails.
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ffncc.bench.peers.onnx_model import exported
+from ffncc.bench.stack import Layer, Setup, Stack
+from ffncc.errors import UnsupportedError
+from ffncc.ir import BFLOAT16, Array, Graph
+
+_core = functools.cache(ov.Core)
+
+
+def compile_model(model: Any, threads: int, precision: str = "f32") -> Any:
+    """`model` is ONNX, as bytes or a path, or OpenVINO's own. Without the hint it would pick bfloat16."""
+    model = _core().read_model(model) if isinstance(model, bytes | str | Path) else model
+    settings = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    return _core().compile_model(model, "CPU", settings)
+
+
+class OpenVinoStack(Stack):
+    """Its forms are float32, narrow (float32 arithmetic on weights kept in 16 bits) and bfloat16."""
+
+    version = ov.__version__.partition("-")[0]
+    prepares_each_layer = True
+
+    def __init__(self, graph: Graph, setup: Setup) -> None:
+        super().__init__(graph, setup)
+        if setup.form == "bfloat16" and "BF16" not in _core().get_property(
+            "CPU", "OPTIMIZATION_CAPABILITIES"
+        ):
+            raise UnsupportedError("OpenVINO has no bfloat16 arithmetic on this instruction set")
+        precision = "bf16" if setup.form == "bfloat16" else "f32"
+        self.d_out = graph.d_out
+        self.requests = [
+            compile_model(
+                _model(layer, setup.form == "narrow"), setup.threads, precision
+            ).create_infer_request()
+            for layer in setup.variants(graph, (4 if setup.form == "float32" else 2) * graph.parameters)
+        ]
+        self.layers = [_layer(request) for request in self.requests]
+
+    def to_runtime(self, rows: Array) -> Any:
+        return ov.Tensor(rows[None])
+
+    def to_array(self, output: Any) -> Array:
+        return np.asarray(output[0])
+
+    def specialize(self, inputs: Any) -> None:
+        """Layers write to one buffer, which stays in cache as it would in a model."""
+        output = ov.Tensor(ov.Type.f32, [1, inputs[0].shape[1], self.d_out])
+        for request in self.requests:
+            request.set_output_tensor(output)
+
+
+def _layer(request: Any) -> Layer:
+    infer = request.infer
+    return lambda x, skip=None: infer(x if skip is None else {"x": x, "residual": skip}, share_outputs=True)
+
+
+def _model(graph: Graph, narrow: bool) -> Any:
+    """Matrices are (out, in), as from OpenVINO's PyTorch frontend: its fused gated block needs that."""
+    model = _core().read_model(exported(graph).SerializeToString())
+    matrices = {matmul.w.name: matmul.w for matmul in graph.matmuls}
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "MatMul":
+            weight = matrices[node.input_value(1).get_any_name()]
+            matrix = _decompressed(weight.values) if narrow else ops.constant(weight.dense())
+            ov.utils.replace_node(node, ops.matmul(node.input_value(0), matrix, False, True))
+    return model
+
+
+def _decompressed(values: Array) -> Any:
+    kind = ov.Type.bf16 if values.dtype == BFLOAT16 else ov.Type(values.dtype)
+    stored = ov.Tensor(values.view(np.float16).copy(), values.shape, kind)
+    widened = ops.convert(ov.op.Constant(stored, shared_memory=False), ov.Type.f32)
+    widened.rt_info["decompression_0"] = ""  # Otherwise it is folded into a float32 constant.
+    return widened

@@ -1,0 +1,101 @@
+"""What a contender's process holds: enough layers of one block that their weights come from memory."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from ffncc.bench.variants import variant
+from ffncc.ir import Array, Graph
+
+Layer = Callable[..., Any]
+
+_LEAST_STACK_BYTES = 128 << 20
+_CACHE_MULTIPLE = 3  # Caches do not evict strictly by age, so a stack only a little larger would often hit.
+_MOST_LAYERS = 1024
+# A pass stops short of the stack's end after this much arithmetic, and the next goes on from there.
+_PASS_FLOPS = 8e9
+_LEAST_PASS_FLOPS = 1e5  # Below this, a pass repeats its calls, or the clock's own cost would show.
+
+
+def default_stack_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    last_level = max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=0)
+    return max(_LEAST_STACK_BYTES, _CACHE_MULTIPLE * last_level)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`form` picks one of a runtime's ways to run a block. `options` are those of `ffncc.compile`."""
+
+    threads: int
+    stack_bytes: int
+    form: str = "float32"
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def layer_count(self, layer_bytes: float) -> int:
+        return min(max(1, math.ceil(self.stack_bytes / layer_bytes)), _MOST_LAYERS)
+
+    def variants(self, graph: Graph, layer_bytes: float) -> Iterator[Graph]:
+        return (variant(graph, number) for number in range(self.layer_count(layer_bytes)))
+
+
+class Stack:
+    """A runtime's subclass fills `layers`, and says how arrays go in and out."""
+
+    version: str
+    layers: Sequence[Layer]
+    # Whether each layer has work of its own to do on first seeing a token count.
+    prepares_each_layer = False
+
+    def __init__(self, graph: Graph, setup: Setup) -> None:
+        self.flops_per_token = graph.flops_per_token
+        self._touched = False
+
+    def to_runtime(self, rows: Array) -> Any:
+        return rows
+
+    def to_array(self, output: Any) -> Array:
+        return np.asarray(output)
+
+    def specialize(self, inputs: Sequence[Any]) -> None:
+        """A chance to build `layers` for this token count."""
+
+    def warm_up(self, batches: Sequence[Sequence[Array]], rows: slice) -> list[Array]:
+        """Get ready to time `batches`. Gives those `rows` of the first and last layers' first outputs."""
+        inputs = [[self.to_runtime(array) for array in batch] for batch in batches]
+        self._calls: Iterator[Layer] = iter(())
+        self.specialize(inputs[0])
+        calls = [partial(layer, *batch) for batch in inputs for layer in self.layers]
+        tokens = len(batches[0][0])
+        flops = tokens * self.flops_per_token
+        whole = max(len(calls), math.ceil(_LEAST_PASS_FLOPS / flops))
+        self._pass_length = min(whole, math.ceil(_PASS_FLOPS / flops))
+        outputs = []
+        for place, call in enumerate(calls[: len(self.layers)]):
+            if place in (0, len(self.layers) - 1):
+                outputs.append(self.to_array(call()).reshape(tokens, -1)[rows].copy())
+            elif self.prepares_each_layer or not self._touched:
+                call()
+        self._calls, self._touched = itertools.cycle(calls), True
+        return outputs
+
+    def facts(self) -> tuple[str, int, int]:
+        """The runtime's version, the layers in the stack, and the calls in a pass."""
+        return self.version, len(self.layers), self._pass_length
+
+    def run(self) -> None:
+        for call in itertools.islice(self._calls, self._pass_length):
+            call()
+
+
+def open_stack(kind: str, graph: Graph, setup: Setup) -> Stack:
+    """`kind` is "module:Class", so that only the contender's own process imports its runtime."""
+    stack: Stack = resolve_name(kind)(graph, setup)
+    return stack
