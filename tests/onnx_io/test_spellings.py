@@ -104,7 +104,8 @@ BLOCKS = [
     (GATED, f"z = MatMul(x, both); s = Slice(z, [10], [99], [2]); u = Slice(z, [0], [-10], [-1]); {SWIGLU}"),
     (
         GATED,
-        f"z = MatMul(x, both); s = Slice(z, [0], [20], [2], [2]); u = Slice(z, [1], [20], [2], [2]); {SWIGLU}",
+        f"z = MatMul(x, both); s = Slice(z, [0], [20], [2], [2])\n"
+        f"u = Slice(z, [1], [20], [2], [2]); {SWIGLU}",
     ),
     (GATED, f"p, q = Split(both, [10, 10], axis=1); s = MatMul(x, p); u = MatMul(x, q); {SWIGLU}"),
     (None, "s = MatMul(x, w1); y = MatMul(Mul(Mul(s, MatMul(x, w3)), Sigmoid(s)), w2)"),

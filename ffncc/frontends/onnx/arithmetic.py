@@ -8,6 +8,7 @@ from ffncc.frontends.onnx.layout import columns, transposed
 from ffncc.frontends.onnx.norms import make_norm
 from ffncc.frontends.onnx.tensors import NotRowwise, Tensor
 from ffncc.frontends.onnx.terms import ARITY, ELEMENTWISE
+from ffncc.frontends.schema import MAX_WIDTH
 from ffncc.ir.activations import QUICK_GELU_SLOPE
 
 _NORM_EPS, _SKIP_NORM_EPS = 1e-5, 1e-12  # the operators' defaults
@@ -51,6 +52,8 @@ def _product(call: Call) -> Tensor:
     x = transposed(call, x) if flags.get("transA") else x
     weight = (matrix if flags.get("transB") else transposed(call, matrix)).constant
     out, depth = weight.shape
+    if max(out, depth) > MAX_WIDTH:
+        raise NotRowwise(f"has a matrix with a side over {MAX_WIDTH:,}")
     if x.term.op == "Opaque" and x.term.detail.operator == "Reshape" and x.term.args[0].width == depth:
         x = replace(x, term=x.term.args[0])  # The matrix shows that the reshape kept the last axis.
     return call.t.scaled(call.t.derived("MatMul", x, out, weight), flags.get("alpha", 1))

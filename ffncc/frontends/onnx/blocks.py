@@ -164,7 +164,7 @@ class Model:
             outsiders += [f"the output {name!r}" for name, t in self.translation.outputs.items() if t is term]
             if outsiders and term not in shared:
                 raise UnsupportedError(
-                    f"{term.origin} is inside the block, but {outsiders[0]} reads it too; a block has one output"
+                    f"{term.origin} is in the block, but {outsiders[0]} reads it too; a block has one output"
                 )
         return lift(output, inputs, f"{self.name} layer {layer}")
 

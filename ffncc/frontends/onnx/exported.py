@@ -16,6 +16,7 @@ import onnx
 from ffncc.errors import Error
 from ffncc.frontends.onnx.lift import MAX_BLOCK_TERMS
 from ffncc.frontends.onnx.reader import Constant, read_tensor
+from ffncc.frontends.schema import MAX_WIDTH
 from ffncc.ir import Activation, Array, Format, Graph, Node, Weight
 from ffncc.ir.activations import find_form
 from ffncc.ir.record import from_record
@@ -23,7 +24,6 @@ from ffncc_backends.onnx.lower import ORIGIN_KEY, Lowered, lower
 from ffncc_backends.onnx.products import is_int8_product
 
 _MAX_ORIGIN_BYTES = 1 << 20
-_MAX_WIDTH = 1 << 20
 
 
 def _blank(name: str, described: dict[str, Any]) -> Weight:
@@ -57,7 +57,7 @@ def _could_fit(graph: Graph, initializers: int) -> bool:
     for matmul in graph.matmuls:
         scales = matmul.w.scales if is_int8_product(matmul) else None
         pieces += math.prod(matmul.w.shape[:-2]) * (1 if scales is None else scales.shape[-1])
-    return pieces <= initializers and all(node.width <= _MAX_WIDTH for node in graph.nodes)
+    return pieces <= initializers and all(node.width <= MAX_WIDTH for node in graph.nodes)
 
 
 def _as_loaded(graph: Graph) -> Graph:

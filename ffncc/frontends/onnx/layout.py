@@ -47,6 +47,8 @@ def _cast(call: Call) -> Tensor:
     x, to = call.x, call.attributes["to"]
     if x.term.is_constant:
         constant, dtype = x.constant, helper.tensor_dtype_to_np_dtype(to)
+        if dtype.kind in "Oc":
+            raise NotRowwise("makes text or complex numbers")
         if to not in (*_NARROW, *_WIDE):
             return call.t.literal(call.t.array(x).astype(dtype), constant.name)
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from ffncc.errors import InputError, UnsupportedError
 from ffncc.frontends.onnx.activations import match_activation
+from ffncc.frontends.onnx.reader import Constant
 from ffncc.frontends.onnx.terms import ELEMENTWISE, Term, between
 from ffncc.ir import Array, Format, Graph, Weight
 from ffncc.ir import nodes as n
+from ffncc.ir.weights import FLOAT_DTYPES
 
 MAX_BLOCK_TERMS = 200  # The longest spelling of a gated block with two norms has under 70.
 # A scale, a bias and two limits may stand between a value and the activation of it.
@@ -30,6 +32,13 @@ def block_terms(output: Term, inputs: Mapping[Term, n.Input]) -> list[Term]:
     if len(terms) > MAX_BLOCK_TERMS:
         raise UnsupportedError(f"the block has over {MAX_BLOCK_TERMS} operations, the most that ffncc reads")
     return terms
+
+
+def _floats(constant: Constant) -> Array:
+    values = constant.load()
+    if values.dtype not in (*FLOAT_DTYPES, np.float64):
+        raise InputError(f"{constant.name!r} holds {values.dtype}; expected floats")
+    return values
 
 
 class _Lifter:
@@ -70,13 +79,11 @@ class _Lifter:
         numbered = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
         name = next(candidate for candidate in numbered if candidate not in self.names)
         self.names.add(name)
-        if values.dtype.kind in "iub":
-            raise InputError(f"{name!r} holds {values.dtype}; expected floats")
         return Weight.checked(name, np.array(values, order="C"), copy=False)
 
     def _affine(self, x: n.Node, op: str, constant: Term) -> n.Node:
         """x `op` constant."""
-        values = constant.detail.load().ravel()
+        values = _floats(constant.detail).ravel()
         values = -values if op == "Sub" else 1 / values.astype(np.float64) if op == "Div" else values
         return self._scale_or_bias(x, op in ("Mul", "Div"), constant.detail.name, values)
 
@@ -105,7 +112,7 @@ class _Lifter:
         constant = next((arg for arg in term.args if arg.is_constant), None)
         match term.op, [self.lift(operand) for operand in term.operands]:
             case "MatMul", [x]:
-                return n.MatMul(x, self._weight(term.detail.name, term.detail.load()))
+                return n.MatMul(x, self._weight(term.detail.name, _floats(term.detail)))
             case "Norm", [x]:
                 return n.Norm(x, *term.detail)
             case "Bfloat16", [x]:

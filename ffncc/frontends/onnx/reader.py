@@ -11,8 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from ffncc.errors import InputError, UnsupportedError
-from ffncc.frontends.checkpoint.store import Folder
-from ffncc.frontends.formats import reading
+from ffncc.frontends.formats import is_inside, reading
 from ffncc.ir import Array
 
 MAX_FILE_BYTES = (1 << 31) - 1  # protobuf's own limit; larger models keep their weights in data files
@@ -76,10 +75,12 @@ def read_tensor(tensor: onnx.TensorProto, name: str, model_path: Path) -> Consta
 
     def load() -> Array:
         with reading(file, f"the data of tensor {name!r}", TypeError):
+            if dtype.kind in "Oc":
+                raise ValueError("it holds text or complex numbers")
             if not external:
                 return numpy_helper.to_array(tensor)
             length = math.prod(shape) * dtype.itemsize
-            if dtype.hasobject or int(entries.get("length", length)) != length:
+            if int(entries.get("length", length)) != length:
                 raise ValueError(f"{entries.get('length')} bytes are not {shape} of {dtype}")
             mapped = np.memmap(file, np.uint8, "r", int(entries.get("offset", 0)), (length,))
             return np.asarray(mapped).view(dtype).reshape(shape)
@@ -89,6 +90,6 @@ def read_tensor(tensor: onnx.TensorProto, name: str, model_path: Path) -> Consta
 
 def _data_file(model_path: Path, location: str, name: str) -> Path:
     file = model_path.parent / location
-    if not location.isprintable() or not Folder(model_path.parent)._holds(file):
+    if not location.isprintable() or not is_inside(model_path.parent, file):
         raise InputError(f"tensor {name!r} keeps its data in {location!r}, outside the model's folder")
     return file

@@ -18,6 +18,7 @@ from ffncc.frontends.onnx.terms import Term
 
 MAX_NODES = 500_000  # An unfused export of a decoder has about 300 for each layer.
 MAX_FUNCTION_DEPTH = 32
+_BYTES_PER_NODE = 256  # A function's long lists cost time at each call, so they count as nodes.
 _MAX_RANK = 64
 _LONGEST_NAME = 120
 _HANDLERS = layout.HANDLERS | arithmetic.HANDLERS
@@ -70,7 +71,8 @@ class _Translator:
         def expanded(key: tuple[str, str, str], depth: int) -> int:
             if depth > MAX_FUNCTION_DEPTH:
                 raise UnsupportedError(f"nests its functions more than {MAX_FUNCTION_DEPTH} deep")
-            return count(self.functions[key].node, depth + 1)
+            function = self.functions[key]
+            return count(function.node, depth + 1) + function.ByteSize() // _BYTES_PER_NODE
 
         def count(body: Sequence[onnx.NodeProto], depth: int) -> int:
             total = len(body)
