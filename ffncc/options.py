@@ -64,7 +64,10 @@ class Options:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
             self._refuse(name, expected)
-        number = kind(getattr(self, name))
+        try:
+            number = kind(getattr(self, name))
+        except OverflowError:
+            self._refuse(name, f"{expected} that a float can hold")
         object.__setattr__(self, name, number)
         return number
 

@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -41,8 +40,7 @@ def application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for verb in VERBS:
-        if find_spec(f"{__name__}.{verb}"):
-            app.command(verb)(import_module(f"{__name__}.{verb}").command)
+        app.command(verb)(import_module(f"{__name__}.{verb}").command)
     return app
 
 

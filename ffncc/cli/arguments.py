@@ -2,7 +2,11 @@
 
 import json
 import math
+import os
+import re
+import tokenize
 import zipfile
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,7 +27,7 @@ Source = Annotated[
 Layer = Annotated[int | None, typer.Option("--layer", help="Which layer of a model, from 0.")]
 Stack = Annotated[str | None, typer.Option("--stack", help="Which stack, such as encoder or decoder.")]
 Revision = Annotated[str | None, typer.Option("--revision", help="A hub model's branch, tag or commit.")]
-Backend = Annotated[str, typer.Option("--backend", help="tvm, numpy or onnx.")]
+Backend = Annotated[str | None, typer.Option("--backend", help="tvm (the default), numpy or onnx.")]
 Target = Annotated[str, typer.Option("--target", help="native, amx, avx512, avx2, aarch64, generic or cuda.")]
 Threads = Annotated[int | None, typer.Option("--threads", help="Default: every core that is allowed.")]
 Tune = Annotated[float, typer.Option("--tune", metavar="SECONDS", help="Search for a faster schedule.")]
@@ -67,7 +71,7 @@ def read_arrays(path: Path | None) -> "Array | dict[str, Array] | None":
             return dict(stored)
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{path}: is not a whole .npy or .npz file of numbers; save it with NumPy"
         ) from error
@@ -80,11 +84,10 @@ def read_input(option: str, text: str | None) -> "Array | None":
     if text is None:
         return None
     try:
-        rows = [
-            [float(item) for item in row.replace(",", " ").split()] for row in text.strip("[]; ").split(";")
-        ]
+        lines = re.split(r";|\]\s*,?\s*\[", text.strip("[]; "))
+        rows = [[float(item) for item in line.replace(",", " ").split()] for line in lines]
     except ValueError:
-        if not (Path(text).suffix[1:].isalpha() or Path(text).exists()):
+        if not (Path(text).suffix[1:].isalpha() or os.path.lexists(text)):
             raise InputError(f"{option} is {text!r}; give an .npy file, or numbers such as 2,1,3") from None
         stored = read_arrays(Path(text))
         if isinstance(stored, dict):

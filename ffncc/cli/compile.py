@@ -43,11 +43,9 @@ def command(
 
 
 def _emit(request: Request, folder: Path, json: bool) -> None:
-    from ffncc.compiler import plan
-    from ffncc_backends.tvm.cuda.emitted import emit
+    from ffncc.emit import emit
 
-    options = Options.parse(request.settings())
-    files = [str(path) for path in emit(plan(request.graph(), options, portable=True).graph, folder, options)]
+    files = [str(path) for path in emit(request.graph(), folder, Options.parse(request.settings()))]
     if json:
         print_json({"files": files})
     else:

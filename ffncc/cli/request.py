@@ -22,7 +22,7 @@ class Request:
     layer: a.Layer = None
     stack: a.Stack = None
     revision: a.Revision = None
-    backend: a.Backend = ""
+    backend: a.Backend = None
     target: a.Target = Options.target
     threads: a.Threads = None
     tune: a.Tune = 0

@@ -19,7 +19,7 @@ def collapse(node: Node) -> tuple[Node, str] | None:
         case MatMul(Bias(MatMul(x, first), bias), second):
             pass
         case Bias(Bias(x, first), second):
-            total = _float32(f"{first.name}+{second.name}", _wide(first) + _wide(second))
+            total = _float32(f"{first.name}_plus_{second.name}", _wide(first) + _wide(second))
             return total and (Bias(x, total), f"{first.name} and {second.name} added")
         case _:
             return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffncc.ir import Array, Graph, MatMul, Node, Precision, Quantize, Scale, Weight
+from ffncc.ir.fused import substitute, walk
 from ffncc.passes.driver import Rule
 
 
@@ -23,24 +24,28 @@ class Rounding:
 
 
 def quantize(roundings: Sequence[Rounding]) -> Rule:
-    by_matrix = {name: rounding for rounding in roundings for name in rounding.matrices}
-    sources: dict[tuple[Node, Rounding], Node] = {}  # A gate and an up share their rounded input.
+    """Fires at the first node that needs all of a rounding's matmuls, so that they share one rounded input."""
 
     def rule(node: Node) -> tuple[Node, str] | None:
-        if not isinstance(node, MatMul) or precision_of(node) != Precision():
-            return None
-        rounding = by_matrix.get(node.w.name)
-        if rounding is None or rounding.precision == Precision():
-            return None
-        source = sources.setdefault((node.x, rounding), _rounded_input(node.x, rounding))
-        weight, change = node.w, f"{node.w.name} in {rounding.precision}"
-        if rounding.balance is not None:
-            weight, change = Weight(weight.name, weight.dense() * rounding.balance), f"{change}, rescaled"
-        if rounding.precision.weights:
-            weight = weight.rounded(rounding.precision.weights)
-        return MatMul(source, weight), change
+        exact = {m.w.name: m for m in walk(node) if isinstance(m, MatMul) and precision_of(m) == Precision()}
+        for rounding in roundings:
+            if rounding.precision != Precision() and exact.keys() >= set(rounding.matrices):
+                matmuls = [exact[name] for name in rounding.matrices]
+                sources = {m.x: _rounded_input(m.x, rounding) for m in matmuls}
+                rounded: dict[Node, Node] = {
+                    m: MatMul(sources[m.x], _rounded(m.w, rounding)) for m in matmuls
+                }
+                change = f"{' and '.join(rounding.matrices)} in {rounding.precision}"
+                return substitute(node, rounded), change + ", rescaled" * (rounding.balance is not None)
+        return None
 
     return rule
+
+
+def _rounded(weight: Weight, rounding: Rounding) -> Weight:
+    if rounding.balance is not None:
+        weight = Weight(weight.name, weight.dense() * rounding.balance)
+    return weight.rounded(rounding.precision.weights) if rounding.precision.weights else weight
 
 
 def _rounded_input(x: Node, rounding: Rounding) -> Node:

@@ -19,6 +19,7 @@ Site = tuple[MatMul, ...]  # matmuls that read one input and are rounded alike: 
 
 _SMALLEST_SHARE = 0.02  # Less of the arithmetic than this is not worth any error.
 _ROWS = 96  # A matrix's rounding noise is judged on so many of its rows.
+_RMS_PER_MEAN = 1.25  # for the size of Gaussian noise
 _NUDGE = 1e-3  # Small enough to pass through a block linearly, and far above float32's rounding.
 # How much of each channel's range moves into the weights; 1/2 is SmoothQuant's (arXiv:2211.10438).
 _STRENGTHS = (0.5, 0.25)
@@ -65,7 +66,8 @@ def estimate(
         a, b = (x, rows) if balance is None else (x / balance, rows * balance)
         a = precision.inputs.round(a) if precision.inputs else a
         b = precision.weights.round(b) if precision.weights else b
-        return np.asarray(gain * _rms((a @ b.T - exact).reshape(len(gain), -1)))
+        # A mean, because one outlier among so few rows would swamp a root mean square.
+        return np.asarray(gain * _RMS_PER_MEAN * np.abs(a @ b.T - exact).reshape(len(gain), -1).mean(axis=1))
 
     with np.errstate(all="ignore"):
         balance = None
@@ -102,10 +104,8 @@ def _gain(graph: Graph, values: dict[Node, Array], site: Site) -> Array:
     for matmul in site:
         noise = rng.standard_normal(values[matmul].shape, np.float32)
         given[matmul] = values[matmul] + (noise.T * size.astype(np.float32)).T
-    inputs = (values[graph.inputs[name]] if name in graph.inputs else None for name in ("x", "residual"))
-    x, residual = inputs
-    assert x is not None
-    moved = trace(graph, x, residual, np.float32, given)[graph.output]
+    given |= {node: values[node] for node in graph.inputs.values()}
+    moved = trace(graph, values[graph.inputs["x"]], None, np.float32, given)[graph.output]
     return np.asarray(token_errors(moved, values[graph.output]) / np.where(size > 0, size, np.inf))
 
 

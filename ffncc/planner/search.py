@@ -31,7 +31,7 @@ BFLOAT16_TOLERANCE = 1e-2
 # Other texts hold worse tokens than the sample does, and more so the shorter it is. A plan's worst sample
 # token, times this, must be within the tolerance. examples/accuracy_table.py tests these figures.
 _MARGINS = {MIN_TOKENS: 1.8, MAX_TOKENS: 1.5}
-_ESTIMATE_SLACK = 1.15  # An estimate may be this much too high, so such plans are still tried.
+_ESTIMATE_SLACK = 1.25  # An estimate may be this much too high, so such plans are still tried.
 _WORTHWHILE = 0.97  # A lossier plan must take at most this share of the time: less is timing noise.
 
 

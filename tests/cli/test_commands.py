@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+
+WORKED = "examples/worked_example.yaml"
+NUMPY = ("--backend", "numpy")
+
+
+@pytest.fixture
+def gelu_spec(tmp_path):
+    path = tmp_path / "gelu.yaml"
+    path.write_text("d_model: 7\nd_ff: 13\nactivation: gelu\nweights: random\n")
+    return path
+
+
+def test_the_module_runs_as_a_program_and_its_status_reaches_the_shell():
+    command = [sys.executable, "-m", "ffncc.cli", "run", WORKED, *NUMPY, "--input"]
+    good, bad = (subprocess.run([*command, x], capture_output=True, text=True) for x in ("2,1,3", "2,1"))
+    assert (good.returncode, good.stdout, good.stderr) == (0, "[13, 18, 17]\n", "")
+    assert (bad.returncode, bad.stdout) == (2, "") and len(bad.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("verb", ["list", "compile", "run", "verify", "explain", "export", "bench", "cache"])
+def test_every_verb_has_help(ffncc, verb):
+    result = ffncc(verb, "--help")
+    assert result.status == 0 and f"ffncc {verb}" in result.out and verb in ffncc("--help").out
+
+
+def test_compile_prints_the_ir_before_and_after_and_the_report(ffncc):
+    result = ffncc("compile", WORKED)
+    before, after, report = result.out.split("\n\n")
+    assert result.status == 0 and "matmul(x, w1" in before and "fused" not in before and "fused {" in after
+    assert "relu into w1" in report and "probe tokens" in report
+
+
+def test_compile_passes_its_options_on_and_prints_json(ffncc, gelu_spec, tmp_path):
+    np.save(tmp_path / "sample.npy", np.random.default_rng(0).standard_normal((130, 7)))
+    options = ("--tolerance", "1e-3", "--sample", tmp_path / "sample.npy", "--json")
+    report = json.loads(ffncc("compile", gelu_spec, *NUMPY, *options).out)
+    assert (report["backend"], report["gelu"], report["measured_on"]) == (
+        "numpy",
+        "erf_poly",
+        "130 sample tokens",
+    )
+
+
+def test_a_trace_shows_each_nodes_value(ffncc):
+    lines = ffncc("run", WORKED, "--input", "2,1,3", "--trace").out.splitlines()
+    values = [json.loads(line) for line in lines if line.lstrip().startswith("[")]
+    assert values == [[2, 1, 3], [4, 4, 7, 6], [4, 4, 7, 6], [11, 17, 14], [13, 18, 17], [13, 18, 17]]
+    traced = json.loads(ffncc("run", WORKED, *NUMPY, "--input", "2,1,3", "--trace", "--json").out)
+    assert [step["value"] for step in traced["trace"]] + [traced["y"]] == values
+
+
+@pytest.mark.parametrize(
+    ("text", "y"),
+    [
+        ("[2, 1, 3]", [13, 18, 17]),
+        ("2 1 3e0", [13, 18, 17]),
+        ("-1,-1,-1", [-1, -1, -1]),
+        ("2,1,3; 0,0,0", [[13, 18, 17], [0, 0, 0]]),
+        ("[[2,1,3], [0,0,0]]", [[13, 18, 17], [0, 0, 0]]),
+        ("nan,1,1", [None, None, None]),
+    ],
+)
+def test_numbers_may_be_typed_in_the_usual_ways(ffncc, text, y):
+    assert json.loads(ffncc("run", WORKED, *NUMPY, "--input", text, "--json").out)["y"] == y
+
+
+def test_run_reads_and_writes_npy_files(ffncc, tmp_path):
+    np.save(tmp_path / "x.npy", np.tile([2, 1, 3], (2, 5, 1)))
+    assert ffncc("run", WORKED, *NUMPY, "--input", tmp_path / "x.npy", "-o", tmp_path / "y.npy").status == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.tile([13, 18, 17], (2, 5, 1)))
+
+
+def test_export_writes_a_model_that_onnx_runtime_runs(ffncc, tmp_path):
+    assert ffncc("export", WORKED, "-o", tmp_path / "block.onnx").status == 0
+    [y] = onnxruntime.InferenceSession(tmp_path / "block.onnx").run(["y"], {"x": np.float32([[[2, 1, 3]]])})
+    assert y.tolist() == [[[13, 18, 17]]]
+
+
+def test_verify_prints_a_row_for_every_backend(ffncc):
+    result = ffncc("verify", WORKED, "--input", "2,1,3", "--json")
+    rows = [(row["backend"], row["error"]) for row in json.loads(result.out)["results"]]
+    assert result.status == 0 and rows == [("numpy", 0), ("onnx", 0), ("tvm", 0)]
+
+
+def test_a_failed_check_exits_with_1(ffncc, gelu_spec):
+    verified, compiled = (ffncc(verb, gelu_spec, *NUMPY, "--gelu", "tanh") for verb in ("verify", "compile"))
+    assert verified.status == 1 and "FAILED" in verified.out
+    assert compiled.status == 1 and "needs tolerance=" in compiled.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("compile", "missing.yaml"), "missing.yaml"),
+        (("compile", WORKED, "--tolerance", "5"), "tolerance is 5.0"),
+        (("compile", WORKED, "--threads", "two"), "--threads"),
+        (("compile", WORKED, "--backend", "\x1b[2J"), "set it to one of"),
+        (("compile", WORKED, "--backend", ""), "set it to one of"),
+        (("compile", WORKED, "--emit", "out"), "--target cuda"),
+        (("compile", WORKED, "--sample", "missing.npy"), "missing.npy: cannot read it"),
+        (("run", WORKED), "--input"),
+        (("run", WORKED, "--input", "2,1"), "d_model = 3"),
+        (("run", WORKED, "--input", ""), "d_model = 3"),
+        (("run", WORKED, "--input", "2,x,3"), "give an .npy file, or numbers"),
+        (("run", WORKED, "--input", "2,1,3;2"), "rows differ in length"),
+        (("run", WORKED, "--input", "missing.npy"), "missing.npy: cannot read it"),
+        (("run", WORKED, "--input", "examples"), "examples: cannot read it"),
+        (("run", WORKED, "--input", "2,1,3", "--residual", "1,1,1"), "no parallel residual"),
+        (("run", WORKED, *NUMPY, "--input", "2,1,3", "-o", "missing/y.npy"), "cannot write it"),
+        (("export", WORKED), "--output"),
+        (("frobnicate",), "frobnicate"),
+    ],
+)
+def test_bad_input_exits_with_2_and_says_why(ffncc, arguments, message):
+    result = ffncc(*arguments)
+    assert (result.status, result.out) == (2, "")
+    assert message in result.err and "Traceback" not in result.err and "\x1b" not in result.err
+
+
+@pytest.mark.parametrize("damage", ["empty", "truncated", "text", "pickled", "mangled header", "npz"])
+def test_a_file_that_is_not_one_whole_array_of_numbers_is_named(ffncc, tmp_path, damage):
+    path = tmp_path / "x.npy"
+    with path.open("wb") as file:
+        (np.savez if damage == "npz" else np.save)(file, np.ones(3, object if damage == "pickled" else float))
+    whole = path.read_bytes()
+    broken = {
+        "empty": b"",
+        "truncated": whole[:-4],
+        "text": b"2,1,3",
+        "mangled header": whole.replace(b")", b"("),
+    }
+    path.write_bytes(broken.get(damage, whole))
+    result = ffncc("run", WORKED, "--input", path)
+    assert result.status == 2 and result.err.startswith(f"error: {path}: ")
