@@ -1,5 +1,6 @@
 """What a backend is, and how one is found."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any, Protocol, runtime_checkable
@@ -74,6 +75,7 @@ def backend_names() -> list[str]:
     return sorted(entry_points(group="ffncc.backends").names)
 
 
+@functools.cache
 def find_backend(name: str) -> Backend:
     for entry in entry_points(group="ffncc.backends", name=name):
         backend: Backend = entry.load()

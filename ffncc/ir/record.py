@@ -1,8 +1,10 @@
 """A graph as plain JSON data, apart from its weights' values: for cache keys and saved blocks."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ffncc.ir.fused import Fused
 from ffncc.ir.graph import Graph
@@ -46,7 +48,26 @@ def to_record(graph: Graph) -> Record:
     return {"nodes": nodes, "weights": described}
 
 
-def from_record(record: Record, weights: Mapping[int, Weight] | list[Weight], name: str = "block") -> Graph:
+def described_weights(record: Record) -> list[tuple[tuple[int, ...], str, Format | None]]:
+    """Each weight's shape, dtype and format."""
+    return [
+        (tuple(entry["shape"]), entry["dtype"], entry["format"] and Format(**entry["format"]["format"]))
+        for entry in record["weights"]
+    ]
+
+
+def placeholder_weights(record: Record) -> list[Weight]:
+    """Zeros that take no memory, for work that needs only the graph's structure."""
+    weights = []
+    for place, (shape, dtype, format) in enumerate(described_weights(record)):
+        scales = None
+        if format and format.is_integer:
+            scales = np.broadcast_to(np.float32(0), (*shape[:-1], -(-shape[-1] // format.group)))
+        weights.append(Weight(f"w{place}", np.broadcast_to(np.zeros((), dtype), shape), format, scales))
+    return weights
+
+
+def from_record(record: Record, weights: Sequence[Weight], name: str = "block") -> Graph:
     nodes: list[Node] = []
 
     def decode(value: Any) -> object:

@@ -1,0 +1,126 @@
+"""Machine code for a graph, from the cache or from TVM.
+
+TVM runs in a child process, which ends when builds stop coming. The user's process then never holds
+LLVM's memory, nor pays for the PyTorch import that TVM makes whenever PyTorch is installed.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import select
+import subprocess
+import sys
+import threading
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import ffncc.ir
+from ffncc.cache import cached_build, digest
+from ffncc.errors import UnsupportedError
+from ffncc.ir import Graph
+from ffncc.ir.record import Record, from_record, placeholder_weights, to_record
+from ffncc_backends.tvm.cpu.lower import lower
+from ffncc_backends.tvm.cpu.runtime.image import Image
+from ffncc_backends.tvm.cpu.runtime.targets import Target
+
+_IDLE_SECONDS = 20
+_START = (
+    f"import sys; sys.path[:] = sys.argv[1:]; sys.modules['torch'] = None; import {__name__} as m; m.serve()"
+)
+
+
+@functools.cache
+def compiler_digest() -> str:
+    """Of the source that decides what code comes out. Its version number would miss a checkout's edits."""
+    folders = (Path(__file__).parent, Path(ffncc.ir.__file__).parent)
+    sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
+    return digest(hashlib.sha256(sources).hexdigest(), version("apache-tvm"))
+
+
+def block_image(graph: Graph, target: Target) -> Image:
+    shapes = " ".join("×".join(map(str, matmul.w.shape)) for matmul in graph.matmuls)
+    return _image(to_record(graph), target, f"{target.name} block {shapes or graph.d_model}")
+
+
+def limits_image(target: Target) -> Image:
+    return _image(None, target, f"{target.name} peak measurements")
+
+
+def _image(record: Record | None, target: Target, label: str) -> Image:
+    key = digest(compiler_digest(), target.name, record)
+    return Image.from_bytes(cached_build(key, label, lambda: _BUILDER.ask((record, target))))
+
+
+def generate(record: Record | None, target: Target) -> Image:
+    from ffncc_backends.tvm.cpu.codegen.block import emit_block
+    from ffncc_backends.tvm.cpu.codegen.peaks import emit_peaks
+
+    if record is None:
+        return emit_peaks(target).compile(target)
+    return emit_block(lower(from_record(record, placeholder_weights(record)), target)).compile(target)
+
+
+def serve() -> None:
+    """The child's life. A reply is an image's bytes, or a traceback's text."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Nothing that a library prints may land among the replies.
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
+            request = pickle.load(sys.stdin.buffer)
+            try:
+                reply: bytes | str = generate(*request).to_bytes()
+            except Exception:
+                reply = traceback.format_exc()
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+        atexit.register(self._stop)
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def _stop(self) -> None:
+        if child := self._child:
+            self._child = None
+            with contextlib.suppress(OSError), child:
+                child.kill()
+
+    def _exchange(self, request: object) -> Any:
+        command = [sys.executable, "-c", _START, *sys.path]
+        # In a session of its own, Ctrl-C reaches only the parent, which then stops it.
+        self._child = child = self._child or subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump(request, child.stdin)
+            child.stdin.flush()
+            return pickle.load(child.stdout)
+        except BaseException:
+            self._stop()
+            raise
+
+    def ask(self, request: object) -> bytes:
+        with self._lock:
+            # The first try may meet a child that has just gone home.
+            for _ in range(2):
+                with contextlib.suppress(EOFError, BrokenPipeError):
+                    reply = self._exchange(request)
+                    if isinstance(reply, str):
+                        raise RuntimeError(f"TVM could not build the kernel:\n{reply}")
+                    return bytes(reply)
+        raise UnsupportedError("the process that runs TVM died; check that there is memory free for it")
+
+
+_BUILDER = _Builder()

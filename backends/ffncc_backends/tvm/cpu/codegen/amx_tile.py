@@ -1,0 +1,178 @@
+"""The register tile for Intel's AMX, which multiplies bfloat16 or int8 sixteen times as fast as FMA.
+
+A float32 is exactly the sum of three bfloat16 pieces, so six tile products give float32 accuracy.
+Weights stay float32 in memory. The first tile to use them splits them, a chunk ahead of its products.
+"""
+
+from ffncc_backends.tvm.cpu.arithmetic import AMX_HALF, AMX_VECTORS, BYTES, Arithmetic
+from ffncc_backends.tvm.cpu.codegen.tile import GroupAdder, Tile, prefetch, widened_weights
+from ffncc_backends.tvm.cpu.codegen.tir import (
+    Expr,
+    Module,
+    T,
+    branch,
+    call,
+    ceil_div,
+    div,
+    i64,
+    instruction,
+    let,
+    loop,
+    minimum,
+    pointer,
+    select,
+    steps,
+    when,
+)
+from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
+from ffncc_backends.tvm.cpu.runtime.abi import LINE
+
+_TILE_BYTES = AMX_HALF * LINE
+_SUMS, _INPUTS, _WEIGHTS = 0, 4, 6  # the first tile register of each
+_ROW_BYTES = AMX_VECTORS * LINE  # of the sums
+
+# A lone tile has no use for weights once it has multiplied them, so it keeps this few chunks, in L1.
+_RING_CHUNKS = 2
+
+
+def configure(module: Module, spare: Expr, tile_rows: Expr) -> None:
+    """Palette 1 (Intel SDM vol. 1, chapter 19). With few tokens, tiles have as few rows."""
+    module.store(T.Broadcast(T.int32(0), 16), spare)
+    module.store(T.int8(1), spare)
+    rows = T.Cast("int8", minimum(tile_rows, AMX_HALF))
+    for register in range(8):
+        module.store(T.int16(LINE), spare, 16 + 2 * register)
+        module.store(rows if register < _WEIGHTS else T.int8(AMX_HALF), spare, 48 + register)
+    instruction("x86.ldtilecfg", pointer(spare))
+
+
+def release() -> None:
+    instruction("x86.tilerelease")
+
+
+def _move(name: str, register: int, base: Expr, offset: Expr, stride: int) -> None:
+    instruction(f"x86.{name}", T.int8(register), pointer(base, offset), i64(stride))
+
+
+class AmxTiles:
+    def __init__(self, v: Vectors, arithmetic: Arithmetic, name: str) -> None:
+        self.v, self.module, self.arithmetic, self.name = v, v.module, arithmetic, name
+        self.chunk_bytes = arithmetic.chunk * v.lanes * BYTES[arithmetic.stored]  # of one strip
+        self.staged_bytes = arithmetic.weight_pieces * AMX_VECTORS * _TILE_BYTES  # of one chunk
+        # Half of a chunk's lines, so that two tiles between them fetch all of the next weights.
+        self.lines_ahead = self.chunk_bytes // LINE // 2
+
+    def define(self) -> None:
+        for halves in (1, 2):
+            with self.module.function(f"{self.name}_{halves}", len(Tile._fields) + 3) as arguments:
+                self._multiply(Tile(*arguments[:-3]), halves, *arguments[-3:])
+
+    def prefetches(self, chunks: Expr) -> Expr:
+        return let(chunks * self.lines_ahead)
+
+    def run(self, tile: Tile, rows: Expr, index: Expr, tiles: Expr) -> None:
+        ring = select(tiles > 1, -1, _RING_CHUNKS - 1)
+        branch(
+            ceil_div(rows, AMX_HALF),
+            (1, 2),
+            lambda halves: call(f"{self.name}_{halves}", *tile, rows, index, ring),
+        )
+
+    def _stage(self, tile: Tile, chunk: Expr, ring: Expr) -> None:
+        v, arithmetic = self.v, self.arithmetic
+        target = let(tile.staging + (chunk & ring) * self.staged_bytes)
+        with loop(AMX_HALF // 2) as quad:
+            for strip in range(AMX_VECTORS):
+                source = tile.weights + tile.strip_bytes * strip
+                offset = let(chunk * self.chunk_bytes + quad * (self.chunk_bytes // 8))
+                for pair in range(2):
+                    even, odd = (
+                        widened_weights(v, arithmetic.stored, source, offset, 2 * pair + i) for i in (0, 1)
+                    )
+                    for piece in range(arithmetic.weight_pieces):
+                        lanes = v.shift_right(v.bits(even), 16) | v.bits(v.leading_bfloat16(odd))
+                        at = (piece * AMX_VECTORS + strip) * _TILE_BYTES + pair * LINE
+                        self.module.store(lanes, target, quad * (2 * LINE) + at)
+                        even, odd = (let(rest - v.leading_bfloat16(rest)) for rest in (even, odd))
+
+    def _multiply(self, tile: Tile, halves: int, rows: Expr, index: Expr, ring: Expr) -> None:
+        v, arithmetic = self.v, self.arithmetic
+        registers = [(half, strip) for half in range(halves) for strip in range(AMX_VECTORS)]
+
+        def move_sums(name: str, base: Expr) -> None:
+            for half, strip in registers:
+                _move(
+                    name,
+                    _SUMS + 2 * half + strip,
+                    base,
+                    half * AMX_HALF * _ROW_BYTES + strip * LINE,
+                    _ROW_BYTES,
+                )
+
+        def stage(chunk: Expr) -> None:
+            if arithmetic.converts_weights:
+                with when(T.And(index < 1, chunk < tile.chunks)):
+                    self._stage(tile, chunk, ring)
+
+        def accumulate(first: Expr, stop: Expr) -> None:
+            with steps(first, stop, 1) as chunk:
+                stage(let(chunk + 1))
+                self._multiply_chunk(tile, halves, chunk, ring)
+
+        def clear() -> None:
+            for half, strip in registers:
+                instruction("x86.tilezero", T.int8(_SUMS + 2 * half + strip))
+
+        stage(i64(0))
+        if not arithmetic.group:
+            clear()
+            with when(tile.resume > 0):
+                move_sums("tileloadd64", tile.sums)
+            accumulate(0, tile.chunks)
+            move_sums("tilestored64", tile.sums)
+            return
+        chunks_in_a_group = arithmetic.group // arithmetic.chunk
+        with steps(0, tile.chunks, chunks_in_a_group) as first:
+            clear()
+            accumulate(first, minimum(first + chunks_in_a_group, tile.chunks))
+            move_sums("tilestored64", tile.spare)
+            adder = GroupAdder(v, arithmetic, tile, div(first, chunks_in_a_group), AMX_VECTORS)
+            kind = v.ints if arithmetic.integer else v.floats
+            for keep in adder.cases():
+                with loop(rows) as row:
+                    places = (row * _ROW_BYTES + strip * LINE for strip in range(AMX_VECTORS))
+                    adder.add(row, [self.module.load(kind, tile.spare, at) for at in places], keep)
+
+    def _multiply_chunk(self, tile: Tile, halves: int, chunk: Expr, ring: Expr) -> None:
+        arithmetic = self.arithmetic
+        dot = "x86.tdpbssd" if arithmetic.integer else "x86.tdpbf16ps"
+        held: dict[int, int] = {}
+
+        def load_inputs(half: int, piece: int) -> None:
+            line = (chunk * arithmetic.input_pieces + piece) * tile.line_stride
+            _move("tileloaddt164", _INPUTS + half, tile.inputs, line + half * _TILE_BYTES, LINE)
+
+        def load_weights(strip: int, piece: int) -> None:
+            if arithmetic.converts_weights:
+                at = (chunk & ring) * self.staged_bytes + (piece * AMX_VECTORS + strip) * _TILE_BYTES
+                _move("tileloadd64", _WEIGHTS + strip, tile.staging, at, LINE)
+            else:
+                source, at = tile.weights + tile.strip_bytes * strip, chunk * self.chunk_bytes + piece * LINE
+                _move("tileloadd64", _WEIGHTS + strip, source, at, arithmetic.weight_pieces * LINE)
+
+        work = []
+        for input_piece, weight_piece in arithmetic.products:
+            pairs = [(half, strip) for half in range(halves) for strip in range(AMX_VECTORS)]
+            work += [(half, strip, input_piece, weight_piece) for half, strip in pairs]
+        lines = [(line, strip) for line in range(self.lines_ahead) for strip in range(AMX_VECTORS)]
+        for step, (half, strip, input_piece, weight_piece) in enumerate(work):
+            if held.get(_INPUTS + half) != input_piece:
+                load_inputs(half, input_piece)
+            if held.get(_WEIGHTS + strip) != weight_piece:
+                load_weights(strip, weight_piece)
+            held |= {_INPUTS + half: input_piece, _WEIGHTS + strip: weight_piece}
+            instruction(dot, *map(T.int8, (_SUMS + 2 * half + strip, _INPUTS + half, _WEIGHTS + strip)))
+            for line, stream in lines[step * len(lines) // len(work) : (step + 1) * len(lines) // len(work)]:
+                prefetch(
+                    tile.ahead + tile.strip_bytes * stream, (chunk * self.lines_ahead + line) * tile.pace
+                )

@@ -1,0 +1,142 @@
+"""Choosing each token's experts, and grouping the tokens by expert."""
+
+import math
+
+from ffncc.ir import Route
+from ffncc.ir.activations import LOG2_E, activate
+from ffncc.ir.routing import NORMALIZE_EPS
+from ffncc_backends.tvm.cpu.codegen.frame import Frame
+from ffncc_backends.tvm.cpu.codegen.product import block_rows
+from ffncc_backends.tvm.cpu.codegen.tir import (
+    Expr,
+    T,
+    Variable,
+    ceil_div,
+    i64,
+    let,
+    loop,
+    minimum,
+    select,
+    steps,
+    when,
+)
+from ffncc_backends.tvm.cpu.program import round_up
+from ffncc_backends.tvm.cpu.runtime.abi import LINE, WORD
+
+# A merit that is NaN counts as this: below any real one, and above one that is already taken.
+_WORST_MERIT = -1e30
+
+
+class _Floats:
+    """A float32 array in a thread's own scratch."""
+
+    def __init__(self, frame: Frame, address: Expr) -> None:
+        self.module, self.address = frame.module, let(address)
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return self.module.load("float32", self.address, index * 4)
+
+    def __setitem__(self, index: Expr, value: Expr) -> None:
+        self.module.store(value, self.address, index * 4)
+
+    def take_best(self, start: Expr, count: int) -> tuple[Expr, Expr]:
+        """The first largest in a range, and its index. It will not be taken again."""
+        best, where = Variable(T.float32(-math.inf)), Variable(start)
+        with steps(start, start + count, 1) as index:
+            value = self[index]
+            where.set(select(value > best.get(), index, where.get()))
+            best.set(T.Max(value, best.get()))
+        self[where.get()] = T.float32(-math.inf)
+        return let(best.get()), let(where.get())
+
+
+def choose_experts(frame: Frame, route: Route, token: Expr) -> None:
+    module, rule, tables = frame.module, route.rule, frame.program.tables[route]
+    size = round_up(4 * route.experts, LINE)
+    scores, merits, copy, group_merits = (_Floats(frame, frame.spare + i * size) for i in range(4))
+    _score(frame, route, token, scores)
+    bias = _Floats(frame, frame.weights + frame.program.vector_offset(route.bias)) if route.bias else None
+    with loop(route.experts) as expert:
+        merit = scores[expert] + bias[expert] if bias else scores[expert]
+        merits[expert] = copy[expert] = let(T.Max(merit, T.float32(_WORST_MERIT)))
+
+    if rule.groups > 1:
+        members = route.experts // rule.groups
+        with loop(rule.groups) as group:
+            total = Variable(T.float32(0))
+            with loop(rule.group_top):
+                total.add(copy.take_best(let(group * members), members)[0])
+            group_merits[group] = total.get()
+        with loop(rule.top_groups):
+            group_merits.take_best(i64(0), rule.groups)
+        with (
+            loop(rule.groups) as group,
+            when(group_merits[group] > T.float32(-math.inf)),
+            loop(members) as member,
+        ):
+            merits[group * members + member] = T.float32(-math.inf)
+
+    shares = _Floats(frame, frame.job + tables.shares + token * (4 * rule.top_k))
+    total = Variable(T.float32(0))
+    with loop(rule.top_k) as choice:
+        _, expert = merits.take_best(i64(0), route.experts)
+        module.set_word(frame.job + tables.experts, token * rule.top_k + choice, expert)
+        shares[choice] = scores[expert]
+        total.add(scores[expert])
+    divisor = total.get() + T.float32(NORMALIZE_EPS) if rule.normalize else T.float32(1)
+    with loop(rule.top_k) as choice:
+        shares[choice] = shares[choice] / divisor * T.float32(rule.scale)
+
+
+def _score(frame: Frame, route: Route, token: Expr, scores: _Floats) -> None:
+    v, experts = frame.vectors, route.experts
+    logits = _Floats(frame, frame.row_address(frame.program.homes[route.logits], token))
+    softmax = route.rule.score == "softmax"
+    largest = Variable(logits[0])
+    if softmax:
+        with loop(experts) as expert:
+            largest.set(T.Max(logits[expert], largest.get()))
+    with steps(0, experts, v.lanes) as column:
+        z = v.load_row(logits.address, column, experts, experts % v.lanes != 0)
+        if softmax:
+            scores[column] = v.exp2(v.at_most(z - v.splat(largest.get()), 0) * v.constant(LOG2_E))
+        else:
+            scores[column] = activate(v, z, "sigmoid", None, 1)
+    if softmax:
+        total = Variable(T.float32(0))
+        with loop(experts) as expert:
+            total.add(scores[expert])
+        with loop(experts) as expert:
+            scores[expert] = scores[expert] / total.get()
+
+
+def sort_by_expert(frame: Frame, route: Route) -> None:
+    """A counting sort. Each expert's slots start on a tile, and are cut into blocks of rows."""
+    module, tables = frame.module, frame.program.tables[route]
+    chosen, slots, blocks = (
+        let(frame.job + table) for table in (tables.experts, tables.slots, tables.blocks)
+    )
+    cursors, pairs, most = let(frame.spare), let(frame.count * route.width), block_rows(frame)
+
+    def advance(pair: Expr) -> Expr:
+        expert = module.word(chosen, pair)
+        cursor = module.word(cursors, expert)
+        module.set_word(cursors, expert, cursor + 1)
+        return cursor
+
+    with loop(route.experts) as expert:
+        module.set_word(cursors, expert, 0)
+    with loop(pairs) as pair:
+        advance(pair)
+    first, block = Variable(0), Variable(0)
+    with loop(route.experts) as expert:
+        rows = module.word(cursors, expert)
+        module.set_word(cursors, expert, first.get())
+        with steps(0, rows, most) as row:
+            for field, value in enumerate((expert, first.get() + row, minimum(most, rows - row))):
+                module.set_word(blocks + WORD, block.get() * 3 + field, value)
+            block.add(1)
+        first.add(ceil_div(rows, frame.tile_rows) * frame.tile_rows)
+    module.set_word(blocks, 0, block.get())
+    with loop(pairs) as pair:
+        module.set_word(slots, pair, advance(pair))

@@ -1,0 +1,118 @@
+"""The thread pool, generated with every block so that all ways of running one share it.
+
+A caller opens some seats and starts on the job itself. Whoever takes a seat in time helps; nobody is
+waited for who did not. So a forked child, a busy pool or a starved core costs speed, never the answer.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, T, Variable, equal, let, steps, when
+from ffncc_backends.tvm.cpu.runtime.abi import LINE, WORD, Pool
+from ffncc_backends.tvm.cpu.runtime.targets import Target
+
+# A pause takes 15 to 70 ns. Idle threads spin for about a millisecond, which bridges the Python between
+# two layers; a thread that waits for another spins for less, and then offers its core.
+_IDLE_SPINS, _WAIT_SPINS = 1 << 14, 1 << 11
+
+_SYSTEM_CALLS = {"x86_64": {"futex": 202, "sched_yield": 24}, "aarch64": {"futex": 98, "sched_yield": 124}}
+_FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # both private to the process
+_EVERYONE = 2**31 - 1
+_DEFAULT_MXCSR = 0x1F80
+
+
+class Threads:
+    def __init__(self, module: Module, target: Target) -> None:
+        self.module, self.target, self.x86 = module, target, target.machine == "x86_64"
+
+    def _system_call(self, name: str, *arguments: Expr) -> None:
+        values = (_SYSTEM_CALLS[self.target.machine][name], *arguments, *[0] * (4 - len(arguments)))
+        if self.x86:
+            registers = "={rax},{rax},{rdi},{rsi},{rdx},{r10},~{rcx},~{r11},~{memory}"
+        else:
+            registers = "={x0},{x8},{x0},{x1},{x2},{x3},~{memory}"
+        self.module.assembly("int64", "syscall" if self.x86 else "svc #0", registers, *values)
+
+    def _pause(self) -> None:
+        self.module.assembly("void", "pause" if self.x86 else "isb", "~{memory}")
+
+    def wait_for(self, base: Expr, index: int, count: Expr) -> None:
+        """Until a counter reaches `count`."""
+        spins, seen, count = Variable(0), Variable(self.module.atomic_load(base, index)), let(count)
+        with T.While(seen.get() < count):
+            self._pause()
+            seen.set(self.module.atomic_load(base, index))
+            spins.add(1)
+            with when(spins.get() > _WAIT_SPINS):
+                self._system_call("sched_yield")
+
+    @contextmanager
+    def default_floating_point(self, spare: Expr) -> Iterator[None]:
+        """IEEE rounding and subnormals on every thread, and the caller's modes and flags back after."""
+        module = self.module
+        if self.x86:
+            module.assembly("void", "stmxcsr ($0)", "r,~{memory}", spare)
+            saved = [module.load("int32", spare)]
+
+            def load(values: list[Expr]) -> None:
+                module.store(values[0], spare)
+                module.assembly("void", "ldmxcsr ($0)", "r,~{memory}", spare)
+        else:
+            saved = [module.assembly("int64", f"mrs $0, {name}", "=r") for name in ("fpcr", "fpsr")]
+
+            def load(values: list[Expr]) -> None:
+                for name, value in zip(("fpcr", "fpsr"), values, strict=False):
+                    module.assembly("void", f"msr {name}, $0", "r,~{memory}", value)
+
+        load([T.int32(_DEFAULT_MXCSR) if self.x86 else 0])
+        yield
+        load(saved)
+
+    def launch(self, pool: Expr, work: Expr, job: Expr, threads: Expr) -> None:
+        """Returns when `work(job)` has returned on this thread and on all that joined it."""
+        module = self.module
+        seats = Variable(0)
+        with when(threads > 1), when(module.compare_and_swap(pool, Pool.BUSY, 0, 1)):
+            seats.set(threads - 1)
+            module.set_word(pool, Pool.WORK, work)
+            module.set_word(pool, Pool.JOB, job)
+            module.atomic("xchg", pool, Pool.SEATS, seats.get())
+            self._wake(pool, seats.get())
+        module.call_address(work, job)
+        with when(seats.get() > 0):
+            self.wait_for(pool, Pool.LEFT, seats.get() - module.atomic("xchg", pool, Pool.SEATS, 0))
+            module.set_word(pool, Pool.LEFT, 0)
+            module.atomic("xchg", pool, Pool.BUSY, 0)
+
+    def _wake(self, pool: Expr, count: Expr) -> None:
+        self.module.atomic("add", pool, Pool.GENERATION, 1)
+        with when(self.module.atomic_load(pool, Pool.SLEEPERS) > 0):
+            self._system_call("futex", pool + Pool.GENERATION * WORD, _FUTEX_WAKE, count)
+
+    def define(self) -> None:
+        module = self.module
+        with module.function("ffncc_wake", 1) as [pool]:
+            self._wake(pool, _EVERYONE)
+        with module.function("ffncc_serve", 1) as [pool]:
+            idle, stop = Variable(0), Variable(0)
+            with T.While(stop.get() < 1):
+                # Read before the rest: whatever changes after this also changes it, and ends the sleep.
+                generation = module.atomic_load(pool, Pool.GENERATION)
+                seats = module.atomic_load(pool, Pool.SEATS)
+                stop.set(module.atomic_load(pool, Pool.STOP))
+                self._pause()
+                idle.add(1)
+                with when(seats > 0), when(module.compare_and_swap(pool, Pool.SEATS, seats, seats - 1)):
+                    module.call_address(module.word(pool, Pool.WORK), module.word(pool, Pool.JOB))
+                    module.atomic("add", pool, Pool.LEFT, 1)
+                    idle.set(0)
+                with when(T.And(idle.get() > _IDLE_SPINS, equal(seats + stop.get(), 0))):
+                    module.atomic("add", pool, Pool.SLEEPERS, 1)
+                    self._system_call("futex", pool + Pool.GENERATION * WORD, _FUTEX_WAIT, generation)
+                    module.atomic("add", pool, Pool.SLEEPERS, -1)
+                    idle.set(0)
+        with module.function("ffncc_evict", 2) as [start, size]:
+            flush = "clflushopt" if self.target.has("clflushopt") else "clflush"
+            with steps(start, start + size, LINE) as line:
+                module.assembly("void", f"{flush} ($0)" if self.x86 else "dc civac, $0", "r,~{memory}", line)
+            module.assembly("void", "mfence" if self.x86 else "dsb ish", "~{memory}")

@@ -1,0 +1,122 @@
+"""Arithmetic on one vector register of float32, for any target."""
+
+from collections.abc import Callable
+
+from ffncc.ir.activations import polynomial
+from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, T, Variable, dtype_of, intrinsic, let, when
+from ffncc_backends.tvm.cpu.runtime.targets import Target
+
+# Adding this leaves a number's nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+# 2^r on [-1/2, 1/2], minimax in relative error (9e-8) with the constant held at 1.
+_EXP2 = (0.00132647234, 0.00967151833, 0.055507338, 0.24022242, 0.693146978, 1.0)
+
+
+class Vectors:
+    """Implements the `Ops` of activation formulas, and what the stages need beside them."""
+
+    def __init__(self, module: Module, target: Target) -> None:
+        self.module, self.target, self.lanes = module, target, target.lanes
+        self.floats, self.ints = f"float32x{target.lanes}", f"int32x{target.lanes}"
+        self.bytes = 4 * target.lanes
+
+    def splat(self, scalar: Expr) -> Expr:
+        return T.Broadcast(scalar, self.lanes)
+
+    def constant(self, value: float) -> Expr:
+        return self.splat(T.float32(value))
+
+    def integer(self, value: int) -> Expr:
+        return self.splat(T.int32(value))
+
+    def bits(self, x: Expr) -> Expr:
+        return T.reinterpret(self.ints, x)
+
+    def from_bits(self, bits: Expr) -> Expr:
+        return let(T.reinterpret(self.floats, bits))
+
+    def shift_right(self, bits: Expr, count: int) -> Expr:
+        """Fills with zeros."""
+        unsigned = T.reinterpret(f"u{self.ints}", bits) >> self.splat(T.uint32(count))
+        return T.reinterpret(self.ints, unsigned)
+
+    def share(self, x: Expr) -> Expr:
+        return let(x)
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        return intrinsic(dtype_of(a), "fmuladd", a, b, c)
+
+    def abs(self, x: Expr) -> Expr:
+        return intrinsic(self.floats, "fabs", x)
+
+    # TVM's max(a, b) is a > b ? a : b, so a NaN in b comes through.
+    def at_least(self, x: Expr, floor: float) -> Expr:
+        return let(T.Max(self.constant(floor), x))
+
+    def at_most(self, x: Expr, ceiling: float) -> Expr:
+        return let(T.Min(self.constant(ceiling), x))
+
+    def if_negative(self, x: Expr, then: Expr, otherwise: Expr) -> Expr:
+        return let(T.Select(T.LT(x, self.constant(0)), then, otherwise))
+
+    def exp2(self, x: Expr) -> Expr:
+        x = self.at_least(x, -127)  # There the exponent field, and so the result, is 0.
+        shifted = let(x + self.constant(_ROUNDER + 127))
+        fraction = let(x - (shifted - self.constant(_ROUNDER + 127)))
+        return let(polynomial(self, fraction, _EXP2) * self.from_bits(self.bits(shifted) << self.integer(23)))
+
+    def nearest_integer(self, x: Expr) -> Expr:
+        """Ties go to even. For |x| below 2^15; a NaN gives some number in that range."""
+        return let(self.bits(x + self.constant(_ROUNDER)) << self.integer(16) >> self.integer(16))
+
+    def leading_bfloat16(self, x: Expr) -> Expr:
+        """Rounds towards zero, so that it never overflows and the rest is exact."""
+        return self.from_bits(self.bits(x) & self.integer(-(1 << 16)))
+
+    def nearest_bfloat16(self, x: Expr) -> Expr:
+        x = let(x)
+        half = self.integer(0x7FFF) + (self.shift_right(self.bits(x), 16) & self.integer(1))
+        return let(T.Select(T.EQ(x, x), self.leading_bfloat16(self.from_bits(self.bits(x) + half)), x))
+
+    def two_bfloat16(self, low: Expr, high: Expr) -> Expr:
+        """Two vectors rounded into one. Needs AVX512-BF16."""
+        name = "<32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+        body = f"%h = call {name}(<16 x float> %a0, <16 x float> %a1)\n%r = bitcast <32 x bfloat> %h to <16 x i32>"
+        return self.module.llvm(self.ints, body, high, low)
+
+    def across(self, x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Folds a vector's lanes, by halves, into a scalar."""
+        lanes = self.lanes
+        while lanes > 1:
+            lanes //= 2
+            x = let(x)
+            x = combine(T.Shuffle([x], list(range(lanes))), T.Shuffle([x], list(range(lanes, 2 * lanes))))
+        return let(x)
+
+    def inside(self, column: Expr, width: int) -> Expr:
+        """The mask of the lanes from `column` on that are below `width`."""
+        return T.LT(T.Ramp(T.int32(0), T.int32(1), self.lanes), self.splat(T.Cast("int32", width - column)))
+
+    def load_row(self, row: Expr, column: Expr, width: int, ragged: bool) -> Expr:
+        """With `ragged`, lanes past `width` are 0 and their memory is not touched."""
+        if not ragged:
+            return self.module.load(self.floats, row, column * 4)
+        value = Variable(self.constant(0))
+        with when(column + self.lanes <= width):
+            value.set(self.module.load(self.floats, row, column * 4))
+        with when(column + self.lanes > width):
+            masked = f"@llvm.masked.load.v{self.lanes}f32.p0(ptr %p, i32 4, <{self.lanes} x i1> %a1, "
+            body = f"%p = inttoptr i64 %a0 to ptr\n%r = call <{self.lanes} x float> {masked}"
+            body += f"<{self.lanes} x float> zeroinitializer)"
+            value.set(self.module.llvm(self.floats, body, row + column * 4, self.inside(column, width)))
+        return let(value.get())
+
+    def store_row(self, value: Expr, row: Expr, column: Expr, width: int) -> None:
+        with when(column + self.lanes <= width):
+            self.module.store(value, row, column * 4)
+        if width % self.lanes:
+            with when(column + self.lanes > width):
+                masked = f"@llvm.masked.store.v{self.lanes}f32.p0(<{self.lanes} x float> %a2, ptr %p, i32 4, "
+                body = f"%p = inttoptr i64 %a0 to ptr\ncall void {masked}<{self.lanes} x i1> %a1)"
+                self.module.llvm("void", body, row + column * 4, self.inside(column, width), value)

@@ -1,0 +1,1 @@
+"""Running a built block. Nothing here imports more than NumPy."""

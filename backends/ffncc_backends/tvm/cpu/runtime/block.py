@@ -1,0 +1,114 @@
+"""A built block, and calling it."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+
+from ffncc.errors import UnsupportedError
+from ffncc_backends.tvm.cpu.runtime import abi
+from ffncc_backends.tvm.cpu.runtime.image import Image, LoadedImage
+from ffncc_backends.tvm.cpu.runtime.memory import Bytes, address_of
+from ffncc_backends.tvm.cpu.runtime.pool import POOL, SPARE_SCRATCH, take_scratch
+from ffncc_backends.tvm.cpu.runtime.targets import Target, host_features
+
+# Long enough for a sleeping thread to be running again.
+_WAKING_SECONDS = 2e-4
+
+Floats = npt.NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Build:
+    """All that a block needs to run on one target: in this process, from a file, or from C."""
+
+    target: Target
+    image: Image
+    weights: Bytes
+    d_out: int
+    shared_scratch: int  # bytes
+    thread_scratch: int  # bytes more for each thread
+    schedules: npt.NDArray[np.int64]  # (token ranges, knobs)
+
+
+def _data(array: Floats) -> int:
+    """An array's address, in a third of the time that `array.ctypes` takes."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except TypeError:  # It is read-only.
+        return array.ctypes.data
+
+
+class NativeBlock:
+    def __init__(self, build: Build, threads: int) -> None:
+        self.build = build
+        self._record = np.zeros(abi.BLOCK_WORDS, np.int64)
+        self._record[[abi.Block.WEIGHTS, abi.Block.POOL]] = address_of(build.weights), POOL.address
+        self._address = address_of(self._record)
+        self.schedules = self._record[abi.Block.SCHEDULES :].reshape(build.schedules.shape)
+        self.schedules[:] = build.schedules
+        self._scratch_bytes = 0
+        self.threads = threads
+
+    @property
+    def threads(self) -> int:
+        return int(self._record[abi.Block.THREADS])
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        needed = self.build.shared_scratch + threads * self.build.thread_scratch
+        self._scratch_bytes = max(self._scratch_bytes, needed)
+        self._record[abi.Block.THREADS] = threads
+        self._pool_threads = 1 if self._record[abi.Block.BORROWED] else threads
+
+    def borrow_threads(self, parallel: int) -> None:
+        """Run on another runtime's threads, through its function with GOMP_parallel's signature.
+
+        0 goes back to ffncc's own.
+        """
+        self._record[abi.Block.BORROWED] = parallel
+        self.threads = self.threads
+
+    @cached_property
+    def loaded(self) -> LoadedImage:
+        target = self.build.target
+        if not target.runs_here:
+            missing = ", ".join(sorted(set(target.features) - host_features()))
+            raise UnsupportedError(
+                f"this block was built for {target.name}, and this CPU lacks {missing or target.machine}; "
+                "run it on such a CPU, or compile it with target='native'"
+            )
+        image = LoadedImage(self.build.image)
+        self._record[abi.Block.WORK] = image.address("ffncc_work")
+        return image
+
+    @cached_property
+    def _entry(self) -> Callable[..., None]:
+        return self.loaded.function("ffncc_run", 6)
+
+    def run(self, x: int, residual: int, y: int, tokens: int) -> None:
+        """Takes the addresses of contiguous float32 rows; `y` overlaps neither input."""
+        if POOL.threads < self._pool_threads:
+            POOL.grow(self._pool_threads, self.loaded)
+        scratch = take_scratch(self._scratch_bytes)
+        self._entry(self._address, x, residual, y, tokens, scratch[1])
+        SPARE_SCRATCH.append(scratch)
+
+    def __call__(self, x: Floats, residual: Floats | None) -> Floats:
+        y = np.empty((len(x), self.build.d_out), np.float32)
+        self.run(_data(x), 0 if residual is None else _data(residual), _data(y), len(x))
+        return y
+
+    def time_cold(self, x: Floats, residual: Floats | None) -> float:
+        """Seconds for one call as a model makes it: the weights in memory only, and the threads awake."""
+        self.loaded.function("ffncc_evict", 2)(address_of(self.build.weights), len(self.build.weights))
+        self.loaded.function("ffncc_wake", 1)(POOL.address)
+        start = time.perf_counter() + _WAKING_SECONDS
+        while time.perf_counter() < start:
+            pass
+        self(x, residual)
+        return time.perf_counter() - start

@@ -1,0 +1,70 @@
+"""Schedules: the untuned ones, from the caches and registers, and the choices that a tuner may try."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from ffncc_backends.tvm.cpu.program import MAX_BLOCK_DEPTH, MAX_BLOCK_ROWS, Program
+from ffncc_backends.tvm.cpu.runtime.abi import TOKEN_RANGES, Knob
+
+ALL_THREADS = 1 << 16
+
+# Handing work to another thread costs a few microseconds: about this many multiplications, or ten
+# times as many where they are a row's elementwise work.
+_WORK_WORTH_A_THREAD = 400_000
+
+
+def default_schedules(program: Program, l2_bytes: int) -> npt.NDArray[np.int64]:
+    schedules = [_default(program, l2_bytes, tokens) for tokens in TOKEN_RANGES]
+    return np.array([[schedule[knob] for knob in Knob] for schedule in schedules], np.int64)
+
+
+def _default(program: Program, l2_bytes: int, tokens: int) -> dict[Knob, int]:
+    work = sum(stage.source.depth * stage.root.width * len(stage.matmuls) for stage in program.products)
+    work += 10 * sum(stage.root.width for stage in program.stages)
+    term_bytes = max((stage.source.row_bytes // stage.source.depth for stage in program.products), default=4)
+    rows = min(256, program.capacity)
+    # A block of inputs takes up to half of the L2 cache; the weights that pass and the sums need the rest.
+    depth = l2_bytes // 2 // (min(rows, tokens) * term_bytes)
+    return {
+        Knob.THREADS: min(ALL_THREADS, max(1, tokens * work // _WORK_WORTH_A_THREAD)),
+        Knob.CHUNK_TOKENS: program.capacity,
+        Knob.BLOCK_ROWS: rows,
+        Knob.BLOCK_DEPTH: min(max(depth // 256 * 256, 256), 1024),
+        Knob.TILE_ROWS: program.tile_rows,
+        Knob.TASKS_PER_THREAD: 2,
+        Knob.PREFETCH: 1,
+    }
+
+
+def limits(program: Program) -> dict[Knob, range]:
+    """The values with which the generated code stays inside its scratch memory."""
+    return {
+        Knob.THREADS: range(1, ALL_THREADS + 1),
+        Knob.CHUNK_TOKENS: range(1, program.capacity + 1),
+        Knob.BLOCK_ROWS: range(1, MAX_BLOCK_ROWS + 1),
+        Knob.BLOCK_DEPTH: range(64, MAX_BLOCK_DEPTH + 1),
+        Knob.TILE_ROWS: range(1, program.tile_rows + 1),
+        Knob.TASKS_PER_THREAD: range(1, 65),
+        Knob.PREFETCH: range(2),
+    }
+
+
+def choices(program: Program, tokens: int, threads: int) -> dict[Knob, Sequence[int]]:
+    """Only knobs and values that can make a difference at `tokens`."""
+    options: dict[Knob, Sequence[int]] = {
+        Knob.THREADS: sorted({1, max(1, threads // 2), threads}),
+        Knob.TASKS_PER_THREAD: (1, 2, 4, 8),
+        Knob.PREFETCH: (0, 1),
+    }
+    if tokens > 1 and not program.amx:
+        options[Knob.TILE_ROWS] = range(program.tile_rows - 2, program.tile_rows + 1)
+    if tokens > 2 * program.tile_rows:
+        options[Knob.BLOCK_DEPTH] = (128, 256, 512, 768, 1024, 2048, MAX_BLOCK_DEPTH)
+    sizes = [
+        size for size in (64, 128, 256, 512, MAX_BLOCK_ROWS) if size < 2 * tokens and size <= program.capacity
+    ]
+    if len(sizes) > 1:
+        options[Knob.BLOCK_ROWS] = options[Knob.CHUNK_TOKENS] = sizes
+    return options
