@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import pickle
 import stat
 import tokenize
@@ -15,6 +16,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 import safetensors
 
 from ffncc.errors import Error, InputError, UnsupportedError
@@ -26,7 +28,7 @@ MAX_NPZ_RATIO = 100
 # An archive that unpacks to less than this is harmless at any ratio.
 SMALL_NPZ_BYTES = 64 << 20
 
-_DTYPES = {
+_DTYPES: dict[str, npt.DTypeLike] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -44,9 +46,20 @@ def safetensors_dtype(code: str) -> np.dtype[Any]:
     return np.dtype(_DTYPES.get(code, "V1"))
 
 
+def is_inside(folder: Path, path: Path) -> bool:
+    """Whether `path`, with its links followed, belongs to `folder`."""
+    root, target = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
+    # A snapshot in the hub's cache, CACHE/models--NAME/snapshots/COMMIT, links to blobs elsewhere in CACHE.
+    caches = [up.parents[1] for up in root.parents if up.match("models--*/snapshots")]
+    return target.is_relative_to(root) or any(
+        target.is_relative_to(cache) and "blobs" in target.relative_to(cache).parts for cache in caches
+    )
+
+
 @contextmanager
 def reading(path: Path, kind: str, *faults: type[Exception]) -> Iterator[None]:
     """Turn the failures of reading `path` as `kind` into an error that names it."""
+    damage = (ValueError, OverflowError, *faults)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{path} is not a regular file; expected {kind}")
@@ -55,7 +68,7 @@ def reading(path: Path, kind: str, *faults: type[Exception]) -> Iterator[None]:
         raise
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, OverflowError, *faults) as error:
+    except damage as error:
         raise InputError(f"{path} is damaged, cut short or not {kind} ({error})") from error
 
 
@@ -69,7 +82,7 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
         if prefix == b"version ":
             raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
         # The library checks the header against the file, but gives neither views nor float8 arrays.
-        with safetensors.safe_open(path, "numpy") as checked:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, "numpy") as checked:
             names = checked.keys()
         header = json.loads(file.read(size))
     tensors = {}

@@ -93,4 +93,5 @@ def _from_torch(tensor: Any) -> Array:
     narrow = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
     if narrow is None:
         return np.asarray(tensor.numpy())
-    return np.asarray(tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)).view(narrow)
+    bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
+    return np.asarray(bits.numpy().view(narrow))

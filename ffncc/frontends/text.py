@@ -15,6 +15,7 @@ from ffncc.frontends.formats import reading
 MAX_SPEC_BYTES = 16 << 20  # about a million weights written out in full
 MAX_DEPTH = 16  # A spec needs 5: the top, `weights`, and the three axes of stacked experts.
 MAX_ALIASED_VALUES = 1 << 20
+_QUOTED = 60  # characters of a line that does not parse
 
 # YAML 1.2's numbers, so 1e-5 is one and 010 is ten, with YAML 1.1's underscores and words for booleans.
 _INTEGER = re.compile(r"[-+]?\d{1,30}(_\d{1,30}){0,9}")
@@ -33,27 +34,34 @@ def read_json(path: Path, limit: int) -> Any:
         try:
             return json.loads(_contents(path, limit), object_pairs_hook=_unique)
         except RecursionError as error:
-            raise InputError(f"is nested past the limit of {MAX_DEPTH} levels") from error
+            raise InputError(f"{path} is nested past the limit of {MAX_DEPTH} levels") from error
         except json.JSONDecodeError as error:
-            raise InputError(f"line {error.lineno} of {path.name} is not valid JSON: {error.msg}") from error
+            near = error.doc[max(0, error.pos - _QUOTED // 2) :][:_QUOTED]
+            raise InputError(
+                f"{path}: line {error.lineno} is not valid JSON: {error.msg}, in {near!r}"
+            ) from error
 
 
 def read_yaml(path: Path, limit: int) -> Any:
     with reading(path, "valid YAML"):
+        contents = _contents(path, limit)
         try:
-            return _Document(yaml.parse(_contents(path, limit), yaml.CSafeLoader)).read()
-        except yaml.YAMLError as error:
-            raise InputError(f"is not valid YAML: {_without_stream_name(error)}") from error
-
-
-def _without_stream_name(error: yaml.YAMLError) -> str:
-    return " ".join(str(error).replace('in "<byte string>",', "at").split())
+            return _Document(yaml.parse(contents, yaml.CSafeLoader)).read()
+        except yaml.reader.ReaderError as error:
+            raise InputError(
+                f"byte {error.position} is not text ({error.reason}); save it as UTF-8"
+            ) from error
+        except yaml.MarkedYAMLError as error:
+            # Quoted, so that a tab or another invisible character shows.
+            number = error.problem_mark.line if error.problem_mark else 0
+            line = b"".join(contents.splitlines()[number : number + 1]).decode(errors="replace")[:_QUOTED]
+            raise InputError(f"line {number + 1} is not valid YAML: {error.problem}, in {line!r}") from error
 
 
 def _contents(path: Path, limit: int) -> bytes:
     if path.stat().st_size > limit:
         raise InputError(
-            f"{path.name} is past the limit of {limit >> 20} MiB; weights belong in a .safetensors file"
+            f"{path} is past the limit of {limit >> 20} MiB; weights belong in a .safetensors file"
         )
     return path.read_bytes()
 

@@ -206,6 +206,7 @@ def test_a_config_that_cannot_be_reproduced_is_refused_by_name(name, config, mes
     [
         (lambda up: {UP: None}, f"{UP} is missing"),
         (lambda up: {UP: up.T}, f"{UP} has shape .* transposed"),
+        (lambda up: {UP: up.reshape(*up.shape, *[1] * 70)}, "which no weight has"),
         (lambda up: {UP: up / 0}, f"{UP}: holds NaN"),
         (lambda up: {UP: up.to(torch.int8)}, f"{UP} is stored as int8"),
         (lambda up: {f"{UP}_scale": up.clone()}, f"{UP}_scale"),

@@ -117,5 +117,5 @@ def test_each_failure_of_the_hub_says_what_to_do(hub, tiny):
     hub.online = True
     list_blocks(MODEL)
     hub.online = False
-    with pytest.raises(ffncc.InputError, match="in the cache, and the hub did not answer"):
+    with pytest.raises(ffncc.InputError, match="in the cache, and asking the hub failed"):
         ffncc.load(MODEL, 0)

@@ -62,7 +62,7 @@ def test_a_spec_as_people_save_it_is_the_clean_one(name, contents, tmp_path):
         ("a.json", JSON.replace('"eps"', '"eps": 1, "eps"'), "'eps' is a duplicate"),
         ("a.yaml", CLEAN + "[1]: 2\n", "is not a name"),
         ("a.yaml", CLEAN + "---\n" + CLEAN, "several YAML documents"),
-        ("a.yaml", CLEAN.replace("  w1", "\tw1"), "line 5"),
+        ("a.yaml", CLEAN.replace("  w1", "\tw1"), r"line 5 .*\\tw1"),
         ("a.yaml", CLEAN.replace("0.001", ".nan"), "w1: holds NaN"),
         ("a.yaml", CLEAN.replace("0.001", "yes"), "w1 .*holds True"),
         ("a.yaml", (CLEAN + "# café").encode("cp1252"), "UTF-8"),

@@ -85,7 +85,7 @@ class Checkpoint:
         return stack
 
     def _find(self, stack: ModelStack, path: str) -> set[tuple[str, ...]]:
-        """Each prefix under which the pattern `path` lies as whole path parts, and what its groups matched."""
+        """Each prefix under which the pattern `path` lies as whole path parts, with its groups."""
         tower = rf"(?:model\.)?{stack.prefix}\." if stack.prefix else ""
         pattern = re.compile(rf"({tower}(?:[^.]+\.)*?){path}\.")
         return {match.groups() for name in self.store.shards if (match := pattern.match(name))}
@@ -116,7 +116,7 @@ class Checkpoint:
                 tensor = decoder.weight(name)
                 return replace(tensor.viewed(stored.view), name=stored.label(tensor.name))
             router = find(recipe.weights["w_router"])
-            count = max(router.shape[0], 1) if router.shape else 1
+            count = router.shape[0] if router.shape else 1
             parts = [decoder.weight(prefix + stored.name.format(expert=expert)) for expert in range(count)]
             return Stack.join(name.replace("{expert}", "*"), parts)
 

@@ -1,5 +1,6 @@
 """Every model_type that loads, as data. Defaults are those of transformers' config classes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ffncc.frontends.checkpoint.family import Config, Experts, Family, Layers, Setting, Tower, When
@@ -311,16 +312,15 @@ def _vision_language(text: str, vision: str) -> dict[str, Tower]:
     }
 
 
+_ENCODER_AND_DECODER = {side: Tower(side, None, side) for side in ("encoder", "decoder")}
+
 # Models that are made of the families above. `stack` names the tower.
-WRAPPERS: dict[str, dict[str, Tower]] = {
+WRAPPERS: dict[str, Mapping[str, Tower]] = {
     "clip": _dual_encoder("clip"),
     "siglip": _dual_encoder("siglip"),
     **dict.fromkeys(("llava", "llava_next"), _vision_language("llama", "clip_vision_model")),
     "paligemma": _vision_language("gemma", "siglip_vision_model"),
     "gemma3": _vision_language("gemma3_text", "siglip_vision_model"),
     "mistral3": _vision_language("mistral", "pixtral"),
-    **dict.fromkeys(
-        ("encoder-decoder", "vision-encoder-decoder"),
-        {side: Tower(side, None, side) for side in ("encoder", "decoder")},
-    ),
+    **dict.fromkeys(("encoder-decoder", "vision-encoder-decoder"), _ENCODER_AND_DECODER),
 }

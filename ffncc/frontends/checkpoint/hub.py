@@ -13,6 +13,10 @@ from ffncc.frontends.formats import open_safetensors, safetensors_dtype
 from ffncc.frontends.tensors import Tensor
 from ffncc.ir import Array
 
+# HTTPError belongs to the HTTP library, whose name differs between releases of huggingface_hub.
+_NETWORK_FAULTS = (OSError, errors.HTTPError)  # type: ignore[attr-defined]
+_DOWNLOAD_FAULTS = (*_NETWORK_FAULTS, ValueError, RuntimeError, errors.SafetensorsParsingError)
+
 
 class Repository:
     def __init__(self, repo: str, revision: str | None) -> None:
@@ -28,15 +32,16 @@ class Repository:
             return isinstance(known, str)
         try:
             return self.failure is None and hub.file_exists(self.repo, name, revision=self.revision)
-        except (OSError, errors.HTTPError) as error:
-            absent = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (403, 404)
+        except _NETWORK_FAULTS as error:
+            # A mirror may say that a file is absent with a bare status.
+            absent = type(error) is errors.HfHubHTTPError and error.response.status_code in (403, 404)
             self.failure = None if absent else error
             return False
 
     def first(self, names: tuple[str, ...]) -> str:
         for name in filter(self.has, names):
             return name
-        where = f"in the cache, and the hub did not answer ({self.failure})" if self.failure else "on the hub"
+        where = f"in the cache, and asking the hub failed ({self.failure})" if self.failure else "on the hub"
         raise InputError(f"has no {' or '.join(names)} {where}")
 
     def path(self, name: str) -> Path:
@@ -72,7 +77,7 @@ class Repository:
             ) from error
         except errors.RemoteEntryNotFoundError as error:
             raise InputError(f"has no {name} on the hub") from error
-        except (OSError, ValueError, RuntimeError, errors.HTTPError, errors.SafetensorsParsingError) as error:
+        except _DOWNLOAD_FAULTS as error:
             cause = str(error.__cause__ or error).partition("\n")[0]
             at = f" at revision {self.revision}" if self.revision else ""
             raise InputError(

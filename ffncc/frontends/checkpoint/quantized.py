@@ -18,6 +18,7 @@ from ffncc.ir.weights import FLOAT_DTYPES
 
 _FLOATS = (*FLOAT_DTYPES, np.dtype(np.float64))
 _OLD_SUFFIXES = {".weight": ".gamma", ".bias": ".beta"}
+_MOST_AXES = 4  # MXFP4's blocks
 _MXFP4_BYTES = 16  # A block is 32 values of 4 bits.
 
 
@@ -49,7 +50,10 @@ class Decoder:
 
     def _take(self, name: str) -> Tensor:
         self.used.add(name)
-        return self.store[name]
+        tensor = self.store[name]
+        if len(tensor.shape) > _MOST_AXES or 0 in tensor.shape:
+            raise ShapeError(f"{name} has shape {reprlib.repr(tensor.shape)}, which no weight has")
+        return tensor
 
 
 def quantization(config: Config) -> tuple[str | None, tuple[int, int]]:
@@ -94,7 +98,7 @@ def _block_fp8(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor
 
 def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Tensor:
     """As (experts, in, out), like the same tensor unquantized. bfloat16 holds every value exactly."""
-    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MXFP4_BYTES) or 0 in scales.shape:
+    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MXFP4_BYTES):
         raise ShapeError(
             f"{blocks.name} has shape {blocks.shape} and its scales {scales.shape}; "
             "expected (experts, out, in / 32, 16) and (experts, out, in / 32)"

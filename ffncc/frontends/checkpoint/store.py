@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 from ffncc.errors import InputError
-from ffncc.frontends.formats import open_pickled, open_safetensors
+from ffncc.frontends.formats import is_inside, open_pickled, open_safetensors
 from ffncc.frontends.tensors import Tensor
 from ffncc.frontends.text import read_json
 
@@ -49,22 +49,12 @@ class Folder:
     def path(self, name: str) -> Path:
         path = self.root / name
         # The user chose the folder, and with it the standard names. An index chose the others.
-        if name not in ("config.json", *_WEIGHT_FILES) and not self._holds(path):
+        if name not in ("config.json", *_WEIGHT_FILES) and not is_inside(self.root, path):
             raise InputError(f"the shard {name!r} is a link that points outside the folder; copy it in")
         return path
 
     def safetensors(self, name: str) -> Mapping[str, Tensor]:
         return open_safetensors(self.path(name))
-
-    def _holds(self, path: Path) -> bool:
-        root, target = Path(os.path.realpath(self.root)), Path(os.path.realpath(path))
-        # A snapshot in the hub's cache, CACHE/MODEL/snapshots/COMMIT, links to blobs elsewhere in CACHE.
-        caches = [
-            p.parents[1] for p in root.parents if p.name == "snapshots" and p.parent.name[:8] == "models--"
-        ]
-        return target.is_relative_to(root) or any(
-            target.is_relative_to(cache) and "blobs" in target.relative_to(cache).parts for cache in caches
-        )
 
 
 def read_mapping(files: Files, name: str) -> dict[str, Any]:
