@@ -10,8 +10,8 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -68,13 +68,12 @@ def write_entry(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-@contextmanager
-def updating(kind: Kind) -> Iterator[Path]:
-    """Make the folder for `kind`. A failure to write in it becomes a warning."""
+def update(kind: Kind, change: Callable[[], None]) -> None:
+    """Make the folder for `kind`, and `change` it. A failure to write there becomes a warning."""
     folder = directory() / kind
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        yield folder
+        change()
         _sweep(folder)
     except (OSError, InputError) as error:
         cause = error.__cause__ or error
@@ -95,9 +94,12 @@ def cached_build(key: str, label: str, build: Callable[[], bytes]) -> bytes:
         return stored[1]
     built = build()
     body = json.dumps(label).encode() + b"\n" + built
-    with updating("builds"):
+
+    def store() -> None:
         write_entry(path, _checksum(path, body) + b"\n" + body)
         _evict()
+
+    update("builds", store)
     return built
 
 

@@ -37,13 +37,14 @@ def _roofs(x: svg.Axis, y: svg.Axis, roofs: Mapping[str, float], bytes_per_secon
     (x0, y0), (x1, y1) = slope = on_slope(x.low * bytes_per_second), on_slope(max(roofs.values()))
     yield svg.line(slope, svg.INK, 2)
     label, angle = f"memory, {bytes_per_second / 1e9:.1f} GB/s", math.degrees(math.atan2(y1 - y0, x1 - x0))
-    yield svg.text((x0 + x1) / 2 - 8, (y0 + y1) / 2 - 8, label, "middle", angle)
+    yield svg.text((2 * x0 + x1) / 3 - 8, (2 * y0 + y1) / 3 - 8, label, "middle", angle)
     last_row = -math.inf
     for label, peak in sorted(roofs.items(), key=lambda roof: -roof[1]):
         corner = on_slope(peak)
         yield svg.line([corner, (svg.RIGHT, corner[1])], svg.INK, 2)
         last_row = max(corner[1] - 2, last_row + 14)
-        yield svg.text(corner[0] - 12, last_row, label, "end")
+        slope_there = x0 + (x1 - x0) * (last_row - y0) / (y1 - y0)
+        yield svg.text(slope_there - 12, last_row, label, "end")
 
 
 def _series(x: svg.Axis, y: svg.Axis, points: Sequence[Point]) -> Iterator[str]:

@@ -72,9 +72,13 @@ TRANSFORMERS = (
 PEERS = {peer.name: peer for peers in CLASSES.values() for peer in peers}
 
 # What holds oneDNN, MKL and PyTorch's own kernels to an instruction set. ONNX Runtime has no such switch.
+_SWITCHES = "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY"
 _HELD = {
-    "avx2": {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"},
-    "avx512": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_FP16", "MKL_ENABLE_INSTRUCTIONS": "AVX512_E3"},
+    "avx2": ("AVX2", "AVX2", "avx2"),
+    "avx2-vnni": ("AVX2_VNNI", "AVX2_E1", "avx2"),
+    "avx512": ("AVX512_CORE", "AVX512", "avx512"),
+    "avx512-vnni": ("AVX512_CORE_VNNI", "AVX512_E1", "avx512"),
+    "avx512-bf16": ("AVX512_CORE_BF16", "AVX512_E3", "avx512"),
 }
 
 
@@ -90,10 +94,11 @@ def lineup(settings: dict[str, Any], names: Sequence[str] | None = None) -> list
     if options.tolerance > DEFAULT_TOLERANCE:
         exact = settings | {"tolerance": DEFAULT_TOLERANCE, "tune": 0}
         contenders.append(Contender("ffncc-float32", OURS, "shown", options=exact))
+    held = dict(zip(_SWITCHES, _HELD.get(options.target, ()), strict=False))
     for peer in same_class if names is None else map(_find, dict.fromkeys(names)):
-        unheld = options.target == "avx2" and peer.stack == _ORT
+        unheld = options.target.startswith("avx2") and peer.stack == _ORT
         role = peer.role if peer in same_class and not unheld else "shown"
-        contenders.append(dataclasses.replace(peer, role=role, environment=_HELD.get(options.target, {})))
+        contenders.append(dataclasses.replace(peer, role=role, environment=held))
     return contenders
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
@@ -89,7 +90,11 @@ class Results:
                 points.append(
                     Point(cell.block, str(cell.tokens), *work, None if name == cell.subject else name)
                 )
-        return roofline([cell.roof for cell in self.cells], points)
+        return roofline({name: [cell.roof for cell in cells] for name, cells in self._blocks.items()}, points)
+
+    @property
+    def _blocks(self) -> dict[str, list[Cell]]:
+        return {name: list(cells) for name, cells in groupby(self.cells, lambda cell: cell.block)}
 
     @property
     def _names(self) -> list[str]:
@@ -106,8 +111,7 @@ class Results:
 
     def _errors(self) -> Table:
         rows = []
-        for block in dict.fromkeys(cell.block for cell in self.cells):
-            cells = [cell for cell in self.cells if cell.block == block]
+        for block, cells in self._blocks.items():
             errors = self._figures(cells, lambda entries: f"{max(entry.error for entry in entries):.1e}")
             rows.append([block, str(cells[0].ours.layers), *errors])
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())

@@ -1,19 +1,22 @@
 """How fast a block could be on this machine: Williams, Waterman and Patterson's roofline."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ffncc import svg
 from ffncc.bench.chart import Point, chart
 from ffncc.compiled import Compiled
 from ffncc.ir.record import Record
 
 if TYPE_CHECKING:
     from ffncc_backends.tvm.cpu.limits import Limits
+
+_LONGEST_NAMES = 26
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ class Roof:
 
 @functools.cache
 def _limits(target: str, threads: int | None) -> "Limits":
-    from ffncc_backends.tvm.cpu.limits import measure
-    from ffncc_backends.tvm.cpu.runtime.host import allowed_threads
 
-    return measure(target, threads or allowed_threads())
+    from ffncc_backends.tvm.cpu.limits import measure
+
+    return measure(target, threads)
 
 
 def roof_of(block: Compiled, tokens: int) -> Roof:
@@ -59,13 +62,16 @@ def share_read(record: Record, tokens: int) -> float:
     return float(np.average(shares, weights=[np.prod(shape) for shape in shapes]))
 
 
-def roofline(roofs: Sequence[Roof], points: Sequence[Point]) -> str:
-    """The chart of `points` under every ceiling that `roofs` have."""
-    ceilings = {roofs[0].fma_flops: "float32 FMA peak"}
-    for roof in roofs:
-        ceilings.setdefault(roof.peak_flops, "kernel's peak")
-    labelled = {f"{name}, {flops / 1e9:,.0f} GFLOP/s": flops for flops, name in ceilings.items()}
-    return chart(labelled, roofs[0].bytes_per_second, points)
+def roofline(blocks: Mapping[str, Sequence[Roof]], points: Sequence[Point]) -> str:
+    """The chart of `points` under the FMA peak, and the highest peak of each block's own arithmetic."""
+    machine = next(iter(blocks.values()))[0]
+    peaks = {name: round(max(roof.peak_flops for roof in roofs), -6) for name, roofs in blocks.items()}
+    ceilings = {round(machine.fma_flops, -6): "float32 FMA peak"}
+    for peak in peaks.values():
+        names = svg.shortened(", ".join(name for name in peaks if peaks[name] == peak), _LONGEST_NAMES)
+        ceilings.setdefault(peak, f"peak for {names}" if len(set(peaks.values())) > 1 else "kernel's peak")
+    labelled = {f"{label}, {flops / 1e9:,.0f} GFLOP/s": flops for flops, label in ceilings.items()}
+    return chart(labelled, machine.bytes_per_second, points)
 
 
 def draw(block: Compiled, token_counts: Sequence[int] = (1, 8, 32, 128, 512), repeats: int = 5) -> str:
@@ -82,4 +88,4 @@ def draw(block: Compiled, token_counts: Sequence[int] = (1, 8, 32, 128, 512), re
         )
         for tokens, roof in zip(token_counts, roofs, strict=True)
     ]
-    return roofline(roofs, points)
+    return roofline({block.report.name: roofs}, points)

@@ -9,6 +9,8 @@ import rich.console
 import rich.table
 from rich.text import Text
 
+from ffncc.report import printable
+
 
 @dataclass(frozen=True)
 class Table:
@@ -30,17 +32,21 @@ class Table:
             box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
         for place, name in enumerate(self.header):
-            figures = max((len(row[place]) for row in self.rows), default=0)
+            figures = max((len(_text(row[place])) for row in self.rows), default=0)
             width = max(figures, *map(len, name.split() or [""]))
-            table.add_column(Text(name), justify="right" if place else "left", width=width)
+            table.add_column(_text(name), justify="right" if place else "left", width=width)
         for row in self.rows:
-            table.add_row(*map(Text, row))
+            table.add_row(*map(_text, row))
         # As wide as the table needs: a narrow terminal may wrap a line, but no figure is cut short.
         console = rich.console.Console(width=sum((column.width or 0) + 3 for column in table.columns))
-        console.print(Text(self.title, "bold"), soft_wrap=True)
+        console.print(Text(printable(self.title), "bold"), soft_wrap=True)
         console.print(table)
-        console.print(Text("".join(f"{note}\n" for note in self.notes)), soft_wrap=True)
+        console.print(Text("".join(f"{printable(note)}\n" for note in self.notes)), soft_wrap=True)
+
+
+def _text(text: str) -> Text:
+    return Text(printable(text))
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<|&]", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<|&]", r"\\\g<0>", printable(text))

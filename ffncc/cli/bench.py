@@ -63,7 +63,7 @@ def command(
     from ffncc.bench.stack import default_stack_bytes
     from ffncc.bench.studies import STUDIES, Request
     from ffncc.bench.suite import TOKENS
-    from ffncc_backends.tvm.cpu.runtime.host import allowed_threads
+    from ffncc.machine import allowed_threads
 
     settings = {
         "backend": backend,
@@ -74,13 +74,15 @@ def command(
     }
     if Options.parse(settings | {"threads": threads}).target == "cuda":
         raise InputError(
-            "target is 'cuda', but this race is between CPU runtimes; see `python -m ffncc.bench.gpu`"
+            "target is 'cuda', but these are CPU runtimes; see `python -m ffncc.bench.gpu_suite DIR`"
         )
     _refuse_together({"SOURCE": source, "--suite or --shapes": suite or shapes})
     _refuse_together({"--study": study, "--whole": whole, "--chart": chart})
     _refuse_together({"--study": study, "--peers": peers})
     _refuse_together({"--whole": whole, "--suite or --shapes": suite or shapes})
     _refuse_together({"--json": as_json, "--markdown": markdown})
+    if not source and (layer, stack, revision) != (None, None, None):
+        raise InputError("--layer, --stack and --revision choose within a SOURCE; give one, or drop them")
     for path in (chart, output):
         if path and (path.is_dir() or not path.parent.is_dir()):  # Found now, not after minutes of timing.
             raise InputError(f"{path}: cannot write it; name a file in a folder that exists")

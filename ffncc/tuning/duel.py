@@ -11,7 +11,7 @@ from statistics import median
 MIN_SPEEDUP = 1.015  # Smaller gains do not survive a change of process or of page placement.
 MAX_PAIRS = 45
 # In standard deviations. A false win is kept for good, while a false loss costs one candidate.
-_SURE, _LIKELY = 2.6, 0.6
+_TO_WIN, _TO_HOLD, _TO_LOSE = 2.6, 1.3, 0.6
 
 
 @dataclass
@@ -26,14 +26,19 @@ class Duel:
 
     @property
     def won(self) -> bool:
-        rank = self._rank(_SURE)
+        rank = self._rank(_TO_WIN)
         return rank >= 0 and self._ratios()[rank] > MIN_SPEEDUP
+
+    @property
+    def held(self) -> bool:
+        """Whether a schedule that has already won is probably faster this time too."""
+        return self._ratios()[self._rank(_TO_HOLD)] > 1
 
     @property
     def lost(self) -> bool:
         if len(self.pairs) < 2:
             return False
-        return len(self.pairs) >= MAX_PAIRS or self._ratios()[-1 - self._rank(_LIKELY)] <= MIN_SPEEDUP
+        return len(self.pairs) >= MAX_PAIRS or self._ratios()[-1 - self._rank(_TO_LOSE)] <= MIN_SPEEDUP
 
     def _ratios(self) -> list[float]:
         return sorted(incumbent / challenger for incumbent, challenger in self.pairs)

@@ -44,15 +44,16 @@ def recall(kernel: Tunable) -> dict[int, Schedule]:
 
 def remember(kernel: Tunable, label: str, results: Iterable[RangeResult]) -> None:
     """Merge with the record on disk. Finding nothing never undoes what another process found meanwhile."""
+    if searched := [result for result in results if result.tried]:
+        cache.update("tuning", lambda: _merge(_path(kernel), label, searched))
+
+
+def _merge(path: Path, label: str, results: list[RangeResult]) -> None:
     from filelock import FileLock  # A saved block runs without it.
 
-    searched = [result for result in results if result.tried]
-    if not searched:
-        return
-    path = _path(kernel)
-    with cache.updating("tuning") as folder, FileLock(folder / "ffncc.lock", _LOCK_WAIT_SECONDS):
+    with FileLock(path.with_name("ffncc.lock"), _LOCK_WAIT_SECONDS):
         record = read_record(path) or {"version": VERSION, "label": label, "ranges": {}}
-        for result in searched:
+        for result in results:
             if result.after != result.before or str(result.tokens) not in record["ranges"]:
                 record["ranges"][str(result.tokens)] = {
                     "schedule": result.after,

@@ -7,11 +7,11 @@ from statistics import median
 
 from ffncc.backend import Tunable
 from ffncc.errors import UnsupportedError
-from ffncc.tuning.duel import Duel
+from ffncc.tuning.duel import MAX_PAIRS, Duel
 from ffncc.tuning.result import RangeResult
 
 _RANDOM_DRAWS = 200  # When so many draws find nothing new, the space is as good as exhausted.
-_CONFIRMING_PAIRS = range(5, 16)  # Fewer say too little to overrule the duels, and more add nothing.
+_LEAST_CONFIRMING_PAIRS = 5  # Fewer say too little to overrule the duels.
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,12 @@ class RangeSearch:
     def confirm(self, deadline: float) -> None:
         """Race the winner against the first schedule afresh, since wins picked from many are flattered."""
         duel = Duel()
-        while len(duel.pairs) < _CONFIRMING_PAIRS[-1] and self._time_pair(
-            duel, self.first, self.best, deadline
-        ):
-            pass
-        if len(duel.pairs) in _CONFIRMING_PAIRS:
-            held = duel.speedup > 1
-            self.best, self.speedup = (self.best, duel.speedup) if held else (self.first, 1.0)
-            self.best_times = [pair[held] for pair in duel.pairs]
+        while len(duel.pairs) < MAX_PAIRS and not duel.won:
+            if not self._time_pair(duel, self.first, self.best, deadline):
+                break
+        if len(duel.pairs) >= _LEAST_CONFIRMING_PAIRS:
+            self.best, self.speedup = (self.best, duel.speedup) if duel.held else (self.first, 1.0)
+            self.best_times = [pair[duel.held] for pair in duel.pairs]
 
     def result(self) -> RangeResult:
         after = median(self.best_times) if self.best_times else None

@@ -25,8 +25,6 @@ class _TorchStack(Stack):
 
     def __init__(self, graph: Graph, setup: Setup) -> None:
         super().__init__(graph, setup)
-        torch.set_num_threads(setup.threads)
-        torch.set_grad_enabled(False)
         self.dtype: torch.dtype = getattr(torch, setup.form)
         self.layer_bytes = graph.parameters * self.dtype.itemsize
 
@@ -36,6 +34,10 @@ class _TorchStack(Stack):
     def to_array(self, output: torch.Tensor) -> Array:
         return output.float().numpy()
 
+    def run(self) -> None:
+        with torch.inference_mode():
+            super().run()
+
 
 class EagerStack(_TorchStack):
     def __init__(self, graph: Graph, setup: Setup) -> None:
@@ -43,10 +45,6 @@ class EagerStack(_TorchStack):
         self.layers = [
             block_module(layer, self.dtype).forward for layer in setup.variants(graph, self.layer_bytes)
         ]
-
-    def run(self) -> None:
-        with torch.inference_mode():
-            super().run()
 
 
 class CompiledStack(_TorchStack):
@@ -70,7 +68,8 @@ class CompiledStack(_TorchStack):
         self.layers = []
         torch.compiler.reset()
         PyCodeCache.cache_clear()
-        compiled(block_module(self.graph, self.dtype))(*inputs)
+        with torch.no_grad():
+            compiled(block_module(self.graph, self.dtype))(*inputs)
         [code] = (module for module in PyCodeCache.modules if hasattr(module, "runner"))
         self.layers = [_with_own_constants(code.call) for _ in range(self.count)]
 
@@ -108,7 +107,7 @@ def _qwen3_block(graph: Graph, implementation: str) -> Layer:
         norm_topk_prob=route.rule.normalize,
         experts_implementation=implementation,
     )
-    block = qwen.Qwen3MoeSparseMoeBlock(config).eval()
+    block = qwen.Qwen3MoeSparseMoeBlock(config).eval().requires_grad_(False)
     state = {
         "gate.weight": router,
         "experts.gate_up_proj": torch.cat([gate, up], 1),

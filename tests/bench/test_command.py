@@ -1,0 +1,112 @@
+"""Real races, on blocks so small that their times mean nothing."""
+
+import json
+from functools import partial
+from xml.etree import ElementTree
+
+import pytest
+
+from ffncc.bench.contenders import PEERS, Contender, lineup
+from ffncc.bench.race import Method, race
+from ffncc.bench.stack import Stack
+from ffncc.bench.suite import shape_graph
+from ffncc.cli import main
+
+TINY = ["--shapes", "relu:8x16", "--rounds", "1"]
+
+
+def bench(capsys, *arguments):
+    assert main(["bench", *map(str, arguments), "--json"]) == 0, capsys.readouterr().err
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_source_is_raced_checked_charted_and_saved(capsys, tmp_path):
+    chart, saved = tmp_path / "roofline.svg", tmp_path / "results.json"
+    options = "--tokens", "1,70", "--peers", "ORT", "--rounds", 2, "--chart", chart, "-o", saved
+    data = bench(capsys, "examples/swiglu.yaml", "--stack-mb", 25, *options)
+    assert [cell["tokens"] for cell in data["cells"]] == [1, 70]
+    for cell in data["cells"]:
+        ours, ort = cell["entries"]["ffncc"], cell["entries"]["ort"]
+        assert ours["layers"] == ort["layers"] == 3  # of 10.6 MB
+        assert 0 < ours["error"] < 1e-5 and 0 < ort["error"] < 1e-5
+        assert cell["ratio"] == ort["median_seconds"] / ours["median_seconds"]
+        assert cell["roof"]["flops"] == cell["tokens"] * 2 * 3 * 576 * 1536
+    assert json.loads(saved.read_text()) == data
+    assert len(ElementTree.parse(chart).findall("{*}circle")) == 4 + 3  # and the legend's
+
+
+class Wrong(Stack):
+    version, layers = "1", (lambda x: x,)
+
+
+class Picky(Wrong):
+    def specialize(self, inputs):
+        if len(inputs[0]) == 1:
+            raise ValueError("needs a batch")
+
+
+def test_missing_failing_and_wrong_peers_are_all_reported():
+    peers = [
+        Contender("absent", "", needs=("no_such_runtime",)),
+        Contender("picky", f"{__name__}:Picky"),
+        PEERS["openvino-w16"],  # It has no part where weights are float32.
+    ]
+    contenders = [*lineup({"backend": "numpy"}, []), *peers]
+    one, two = race([partial(shape_graph, "relu:8x16")], [1, 2], contenders, Method(1, 0, 1, 0)).cells
+    assert one.failures == {
+        "absent": "no_such_runtime is not installed; the extra `bench` has it",
+        "picky": "ValueError: needs a batch",
+    }
+    assert one.ratio() is None
+    assert two.entries.keys() == {"ffncc", "picky"}
+    assert two.entries["picky"].error > 0.1 and not two.entries["picky"].ok
+
+
+def test_a_loose_tolerance_races_beside_our_own_float32(capsys):
+    options = "--tolerance", 0.05, "--tokens", 16, "--rounds", 1, "--stack-mb", 1, "--peers", "none"
+    [cell] = bench(capsys, "--shapes", "relu:256x512", *options)["cells"]
+    assert cell["entries"]["ffncc-float32"]["error"] < 1e-5
+    assert cell["entries"]["ffncc"]["error"] < 0.05
+
+
+def test_the_compile_study_times_both_caches_and_both_layers(capsys):
+    runs = bench(capsys, "--study", "compile", "--backend", "numpy", *TINY)["runs"]
+    assert [run["cache"] for run in runs] == ["empty", "warm"]
+    assert all(run["first_seconds"] > 0 and run["next_seconds"] > 0 for run in runs)
+
+
+def test_the_memory_study_counts_the_weights_in_its_peak(capsys):
+    steps = bench(capsys, "examples/swiglu.yaml", "--study", "memory")["steps"]
+    assert [step["step"] for step in steps] == ["load", "compile", "run", "export"]
+    assert steps[-1]["peak_bytes"] >= steps[0]["peak_bytes"] > 4 * 3 * 576 * 1536
+
+
+def test_the_threads_study_prints_markdown(capsys):
+    assert main(["bench", "--study", "threads", "--backend", "numpy", "--markdown", *TINY]) == 0
+    assert "| block | tokens | ffncc | ffncc-1-thread | ratio | limit |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "nothing to race"),
+        ("--shapes berd", "transformer, minilm, bert"),
+        ("--shapes gleu:8x16", "gelu"),
+        ("--suite --tokens 0", "from 1 to"),
+        ("--suite --tokens 1.5", "from 1 to"),
+        ("--suite --tokens 99999999999", "from 1 to"),
+        ("--suite --peers tensorrt", "ort, openvino"),
+        ("--suite examples/swiglu.yaml", "does not go with"),
+        ("--suite --layer 3", "SOURCE"),
+        ("--suite --target cuda", "CPU runtimes"),
+        ("--suite --tolerance 2", "between 0 and 1"),
+        ("--suite --chart no/such/folder.svg", "cannot write"),
+        ("--study speed", "threads, overhead"),
+        ("--study experts --shapes relu:8x16", "has no experts"),
+        ("--shapes relu:8x16 --peers none --backend tmv", "numpy, onnx, tvm"),
+        ("missing.yaml", "missing.yaml"),
+    ],
+)
+def test_bad_input_gets_one_clear_error(capsys, arguments, message):
+    assert main(["bench", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
