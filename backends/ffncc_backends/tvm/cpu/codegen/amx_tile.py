@@ -4,8 +4,10 @@ A float32 is exactly the sum of three bfloat16 pieces, so six tile products give
 Weights stay float32 in memory. The first tile to use them splits them, a chunk ahead of its products.
 """
 
+from collections.abc import Iterator
+
 from ffncc_backends.tvm.cpu.arithmetic import AMX_HALF, AMX_VECTORS, BYTES, Arithmetic
-from ffncc_backends.tvm.cpu.codegen.tile import GroupAdder, Tile, prefetch, widened_weights
+from ffncc_backends.tvm.cpu.codegen.tile import STREAMS, GroupAdder, Prefetcher, Tile, widened_weights
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     Module,
@@ -59,16 +61,15 @@ class AmxTiles:
         self.v, self.module, self.arithmetic, self.name = v, v.module, arithmetic, name
         self.chunk_bytes = arithmetic.chunk * v.lanes * BYTES[arithmetic.stored]  # of one strip
         self.staged_bytes = arithmetic.weight_pieces * AMX_VECTORS * _TILE_BYTES  # of one chunk
-        # Half of a chunk's lines, so that two tiles between them fetch all of the next weights.
-        self.lines_ahead = self.chunk_bytes // LINE // 2
+        self.chunk_lines = AMX_VECTORS * self.chunk_bytes // LINE
 
     def define(self) -> None:
         for halves in (1, 2):
             with self.module.function(f"{self.name}_{halves}", len(Tile._fields) + 3) as arguments:
                 self._multiply(Tile(*arguments[:-3]), halves, *arguments[-3:])
 
-    def prefetches(self, chunks: Expr) -> Expr:
-        return let(chunks * self.lines_ahead)
+    def prefetches(self, chunks: Expr, rows: Expr) -> Expr:
+        return div(chunks * (self.chunk_lines // STREAMS), select(rows > AMX_HALF, 2, 1))
 
     def run(self, tile: Tile, rows: Expr, index: Expr, tiles: Expr) -> None:
         ring = select(tiles > 1, -1, _RING_CHUNKS - 1)
@@ -78,26 +79,26 @@ class AmxTiles:
             lambda halves: call(f"{self.name}_{halves}", *tile, rows, index, ring),
         )
 
-    def _stage(self, tile: Tile, chunk: Expr, ring: Expr) -> None:
+    def _stage(self, tile: Tile, chunk: Expr, ring: Expr) -> Iterator[None]:
+        """Splits one chunk of weights into pieces, and pauses after each row of a tile."""
         v, arithmetic = self.v, self.arithmetic
         target = let(tile.staging + (chunk & ring) * self.staged_bytes)
-        with loop(AMX_HALF // 2) as quad:
-            for strip in range(AMX_VECTORS):
-                source = tile.weights + tile.strip_bytes * strip
-                offset = let(chunk * self.chunk_bytes + quad * (self.chunk_bytes // 8))
-                for pair in range(2):
-                    even, odd = (
-                        widened_weights(v, arithmetic.stored, source, offset, 2 * pair + i) for i in (0, 1)
-                    )
-                    for piece in range(arithmetic.weight_pieces):
-                        lanes = v.shift_right(v.bits(even), 16) | v.bits(v.leading_bfloat16(odd))
-                        at = (piece * AMX_VECTORS + strip) * _TILE_BYTES + pair * LINE
-                        self.module.store(lanes, target, quad * (2 * LINE) + at)
-                        even, odd = (let(rest - v.leading_bfloat16(rest)) for rest in (even, odd))
+        sources = [let(tile.weights + tile.strip_bytes * strip) for strip in range(AMX_VECTORS)]
+        offset, pair = let(chunk * self.chunk_bytes), v.leading_halves()
+        for row in range(AMX_HALF):
+            for strip, source in enumerate(sources):
+                rests = [widened_weights(v, arithmetic.stored, source, offset, 2 * row + i) for i in (0, 1)]
+                for piece in range(arithmetic.weight_pieces):
+                    at = (piece * AMX_VECTORS + strip) * _TILE_BYTES + row * LINE
+                    earlier, rests = rests, [let(rest - v.leading_bfloat16(rest)) for rest in rests]
+                    self.module.store(pair(*earlier), target, at)
+                yield
 
     def _multiply(self, tile: Tile, halves: int, rows: Expr, index: Expr, ring: Expr) -> None:
         v, arithmetic = self.v, self.arithmetic
         registers = [(half, strip) for half in range(halves) for strip in range(AMX_VECTORS)]
+
+        ahead = Prefetcher(tile, AMX_VECTORS)
 
         def move_sums(name: str, base: Expr) -> None:
             for half, strip in registers:
@@ -109,21 +110,28 @@ class AmxTiles:
                     _ROW_BYTES,
                 )
 
-        def stage(chunk: Expr) -> None:
-            if arithmetic.converts_weights:
-                with when(T.And(index < 1, chunk < tile.chunks)):
-                    self._stage(tile, chunk, ring)
-
         def accumulate(first: Expr, stop: Expr) -> None:
             with steps(first, stop, 1) as chunk:
-                stage(let(chunk + 1))
-                self._multiply_chunk(tile, halves, chunk, ring)
+                staging = let(
+                    T.And(index < 1, chunk + 1 < tile.chunks)
+                    if arithmetic.converts_weights
+                    else T.bool(False)
+                )
+                with when(T.Not(staging)):
+                    self._multiply_chunk(tile, halves, chunk, ring, ahead, iter(()))
+                if arithmetic.converts_weights:
+                    with when(staging):
+                        self._multiply_chunk(
+                            tile, halves, chunk, ring, ahead, self._stage(tile, let(chunk + 1), ring)
+                        )
 
         def clear() -> None:
             for half, strip in registers:
                 instruction("x86.tilezero", T.int8(_SUMS + 2 * half + strip))
 
-        stage(i64(0))
+        if arithmetic.converts_weights:
+            with when(index < 1):
+                list(self._stage(tile, i64(0), ring))
         if not arithmetic.group:
             clear()
             with when(tile.resume > 0):
@@ -143,7 +151,10 @@ class AmxTiles:
                     places = (row * _ROW_BYTES + strip * LINE for strip in range(AMX_VECTORS))
                     adder.add(row, [self.module.load(kind, tile.spare, at) for at in places], keep)
 
-    def _multiply_chunk(self, tile: Tile, halves: int, chunk: Expr, ring: Expr) -> None:
+    def _multiply_chunk(
+        self, tile: Tile, halves: int, chunk: Expr, ring: Expr, ahead: Prefetcher, staging: Iterator[None]
+    ) -> None:
+        """Prefetches and `staging` are spread between the products, so that all units work at once."""
         arithmetic = self.arithmetic
         dot = "x86.tdpbssd" if arithmetic.integer else "x86.tdpbf16ps"
         held: dict[int, int] = {}
@@ -164,7 +175,8 @@ class AmxTiles:
         for input_piece, weight_piece in arithmetic.products:
             pairs = [(half, strip) for half in range(halves) for strip in range(AMX_VECTORS)]
             work += [(half, strip, input_piece, weight_piece) for half, strip in pairs]
-        lines = [(line, strip) for line in range(self.lines_ahead) for strip in range(AMX_VECTORS)]
+        # A lone half tile waits for memory, and fetches all of the next weights. Two whole ones share that.
+        fetches, parts = self.chunk_lines // halves, AMX_HALF * AMX_VECTORS
         for step, (half, strip, input_piece, weight_piece) in enumerate(work):
             if held.get(_INPUTS + half) != input_piece:
                 load_inputs(half, input_piece)
@@ -172,7 +184,7 @@ class AmxTiles:
                 load_weights(strip, weight_piece)
             held |= {_INPUTS + half: input_piece, _WEIGHTS + strip: weight_piece}
             instruction(dot, *map(T.int8, (_SUMS + 2 * half + strip, _INPUTS + half, _WEIGHTS + strip)))
-            for line, stream in lines[step * len(lines) // len(work) : (step + 1) * len(lines) // len(work)]:
-                prefetch(
-                    tile.ahead + tile.strip_bytes * stream, (chunk * self.lines_ahead + line) * tile.pace
-                )
+            for part in range(step * parts // len(work), (step + 1) * parts // len(work)):
+                next(staging, None)
+                for _ in range(part * fetches // parts, (part + 1) * fetches // parts):
+                    ahead.fetch()

@@ -5,7 +5,7 @@ from ffncc_backends.tvm.cpu.arithmetic import BYTES
 from ffncc_backends.tvm.cpu.codegen.amx_tile import AmxTiles
 from ffncc_backends.tvm.cpu.codegen.frame import Frame, Row
 from ffncc_backends.tvm.cpu.codegen.sinks import write_row
-from ffncc_backends.tvm.cpu.codegen.tile import Tile
+from ffncc_backends.tvm.cpu.codegen.tile import STREAMS, Tile
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     ceil_div,
@@ -96,13 +96,14 @@ class ProductTasks:
             last_block = let(chunk + chunks >= source.chunks)
             group = div(chunk, group_chunks)
             # Between them the tiles fetch all of the next panel, as slowly as they can.
-            lines = tiles.prefetches(chunks)
-            pace = let(minimum(ceil_div(chunks * chunk_bytes, lines * tile_count), LINE) * prefetching)
+            lines = tiles.prefetches(chunks, rows)
+            stream_bytes = let(chunks * (chunk_bytes * strips // STREAMS))
+            pace = minimum(ceil_div(stream_bytes, lines * tile_count), LINE)
             with steps(start, stop, self.band) as band:
                 sums = let(frame.sums + mod(band - start, kept_panels) * panel_bytes)
                 with steps(band, minimum(band + self.band, stop), 1) as panel:
                     weights = weights_at(panel, chunk)
-                    wrapped = select(last_block, weights_at(stop, 0), weights_at(start, chunk + chunks))
+                    wrapped = select(last_block, weights, weights_at(start, chunk + chunks))
                     following = select(panel + 1 < stop, weights_at(panel + 1, chunk), wrapped)
                     ahead = select(prefetching > 0, following, weights)
                     scales = frame.weights + matrix.scales_offset + strip_of(panel) * matrix.strip_scale_bytes
@@ -122,6 +123,7 @@ class ProductTasks:
                             chunks=chunks,
                             resume=chunk,
                             ahead=let(ahead + index * lines * pace),
+                            stream_bytes=stream_bytes,
                             pace=pace,
                             staging=frame.staging,
                             spare=frame.spare,

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ffncc_backends.tvm.cpu.arithmetic import BYTES, Arithmetic
-from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, instruction, let, pointer, when
+from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, instruction, let, pointer, when
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
+
+# A core gets half as much again from memory through four streams as through one.
+STREAMS = 4
 
 
 class Tile(NamedTuple):
@@ -23,14 +26,29 @@ class Tile(NamedTuple):
     chunks: Expr
     resume: Expr  # whether `sums` holds the earlier part of the sum
     ahead: Expr  # weights to prefetch meanwhile, in strips like these
-    pace: Expr  # bytes by which to move on after each line prefetched from every strip
+    stream_bytes: Expr  # of those weights; with fewer strips than streams, a strip is several streams
+    pace: Expr  # bytes by which a stream moves on after each prefetch
     staging: Expr  # converted weights
     spare: Expr
 
 
-def prefetch(base: Expr, offset: Expr) -> None:
-    """Into the L2 cache."""
-    instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(2), T.int32(1))
+class Prefetcher:
+    """Brings the next weights into the L2 cache, a line from each stream in turn."""
+
+    def __init__(self, tile: Tile, strips: int) -> None:
+        self._starts = [
+            let(tile.ahead + tile.strip_bytes * (stream % strips) + tile.stream_bytes * (stream // strips))
+            for stream in range(STREAMS)
+        ]
+        self._pace, self._offset, self._next = tile.pace, Variable(0), 0
+
+    def fetch(self) -> None:
+        """A loop's body must call this a multiple of `STREAMS` times."""
+        address = pointer(self._starts[self._next], self._offset.get())
+        instruction("prefetch", address, T.int32(0), T.int32(2), T.int32(1))
+        self._next = (self._next + 1) % STREAMS
+        if self._next == 0:
+            self._offset.add(self._pace)
 
 
 def widened_weights(v: Vectors, stored: str, strip: Expr, offset: Expr, term: int) -> Expr:

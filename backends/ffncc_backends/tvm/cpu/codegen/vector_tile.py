@@ -1,7 +1,7 @@
 """The register tile for vector units: one dot instruction for each row and strip, on every target."""
 
 from ffncc_backends.tvm.cpu.arithmetic import BYTES, Arithmetic, has_vnni
-from ffncc_backends.tvm.cpu.codegen.tile import GroupAdder, Tile, prefetch, widened_weights
+from ffncc_backends.tvm.cpu.codegen.tile import GroupAdder, Prefetcher, Tile, widened_weights
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     T,
@@ -44,8 +44,8 @@ class VectorTiles:
             with self.module.function(f"{self.name}_stage", len(Tile._fields)) as arguments:
                 self._stage(Tile(*arguments))
 
-    def prefetches(self, chunks: Expr) -> Expr:
-        """How many lines of each strip one tile can ask for."""
+    def prefetches(self, chunks: Expr, rows: Expr) -> Expr:
+        """How many lines of each stream one tile asks for."""
         return let(chunks * _TURNS_IN_A_CHUNK)
 
     def run(self, tile: Tile, rows: Expr, index: Expr, tiles: Expr) -> None:
@@ -75,7 +75,7 @@ class VectorTiles:
     def _multiply(self, tile: Tile, rows: int, staged: bool) -> None:
         v, module, arithmetic = self.v, self.module, self.arithmetic
         sources = [let(tile.weights + tile.strip_bytes * strip) for strip in range(self.strips)]
-        aheads = [let(tile.ahead + tile.strip_bytes * strip) for strip in range(self.strips)]
+        ahead = Prefetcher(tile, self.strips)
         turns = let(tile.chunks * _TURNS_IN_A_CHUNK)
         turns_in_a_group = arithmetic.group // arithmetic.chunk * _TURNS_IN_A_CHUNK
 
@@ -92,14 +92,13 @@ class VectorTiles:
             with steps(first, minimum(first + turns_in_a_group, turns), 1) as turn:
                 line = let((turn >> 2) * tile.line_stride + (turn & 3) * (4 * _WORDS))
                 for word in range(_WORDS):
-                    if word < self.strips:
-                        prefetch(aheads[word], turn * tile.pace)
+                    ahead.fetch()
                     columns = [weights(turn, word, strip) for strip in range(self.strips)]
                     for row, totals in enumerate(sums):
                         kind = "float32" if arithmetic.operand == "float32" else "int32"
                         x = v.splat(module.load(kind, tile.inputs, line + (row * LINE + 4 * word)))
                         for total, column in zip(totals, columns, strict=True):
-                            total.set(self._dot(total.get(), x, column))
+                            total.set(v.pinned(self._dot(total.get(), x, column)))
             adder = GroupAdder(v, arithmetic, tile, group, self.strips)
             for keep in adder.cases():
                 for row, totals in enumerate(sums):

@@ -44,6 +44,11 @@ class Vectors:
     def share(self, x: Expr) -> Expr:
         return let(x)
 
+    def pinned(self, x: Expr) -> Expr:
+        """`x`, computed here and no later. LLVM would put off a tile's arithmetic until its loads spill."""
+        register = "v" if self.target.machine == "x86_64" else "w"
+        return self.module.assembly(dtype_of(x), "", f"={register},0", x)
+
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return intrinsic(dtype_of(a), "fmuladd", a, b, c)
 
@@ -78,6 +83,14 @@ class Vectors:
         x = let(x)
         half = self.integer(0x7FFF) + (self.shift_right(self.bits(x), 16) & self.integer(1))
         return let(T.Select(T.EQ(x, x), self.leading_bfloat16(self.from_bits(self.bits(x) + half)), x))
+
+    def leading_halves(self) -> Callable[[Expr, Expr], Expr]:
+        """A function that puts two vectors' leading bfloat16 side by side in each lane. Needs AVX-512."""
+        # One masked byte shuffle. Left to itself, LLVM picks a permutation that costs three times as much.
+        order = self.pinned(T.Ramp(T.int32(0x0302), T.int32(0x0404), 16) & self.integer(0x0F0F))
+        mask = self.module.assembly("int64", "", "=k,0", 0x3333333333333333)
+        text, constraints = "vpshufb $3, $2, $0 {$4}", "=v,0,v,v,^Yk"
+        return lambda low, high: self.module.assembly(self.floats, text, constraints, high, low, order, mask)
 
     def two_bfloat16(self, low: Expr, high: Expr) -> Expr:
         """Two vectors rounded into one. Needs AVX512-BF16."""
