@@ -52,8 +52,8 @@ class ShardedBlock:
         options = Options.parse(settings)
         if not timeout > 0:
             raise InputError(f"timeout is {timeout!r}; set it to a number of seconds above 0")
-        self._timeout = timedelta(seconds=timeout)
-        self._group = group or _world(self._timeout)
+        self.timeout = timeout
+        self._group = group or _world(timedelta(seconds=timeout))
         self._on_gpu = dist.get_backend(self._group) == "nccl"
         self.rank, self.ranks = self._group.rank(), self._group.size()
         self.reports: list[Report] = []
@@ -91,7 +91,7 @@ class ShardedBlock:
     def _sum(self, term: Array) -> Array:
         tensor = torch.from_numpy(term).to("cuda" if self._on_gpu else "cpu")
         limit = dist.AllreduceOptions()
-        limit.timeout = self._timeout
+        limit.timeout = timedelta(seconds=self.timeout)
         try:
             self._group.allreduce([tensor], limit).wait()
         except RuntimeError as error:

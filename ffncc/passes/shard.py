@@ -96,10 +96,10 @@ def shard(graph: Graph, rank: int, ranks: int, split: Split = "hidden", read: Re
     tail = None if total is graph.output else splitter.whole(substitute(graph.output, ends))
     return Shard(
         total.width,
-        partial and Graph(partial, f"{graph.name}, rank {rank}"),
+        Graph(partial, f"{graph.name}, rank {rank}") if partial else None,
         splitter.experts(),
-        tail and Graph(tail, f"{graph.name}, after the sum"),
-        skip and skip.name,
+        Graph(tail, f"{graph.name}, after the sum") if tail else None,
+        skip.name if skip else None,
     )
 
 

@@ -1,86 +1,13 @@
 """PyTorch models with compiled blocks in them."""
 
-import logging
-from typing import Any, TypeVar
+from importlib.util import find_spec
 
-from ffncc.errors import InputError, UnsupportedError
+from ffncc.errors import UnsupportedError
 
-try:
-    import torch
-except ModuleNotFoundError as error:
-    raise UnsupportedError("this needs PyTorch; install ffncc with its extra `torch`") from error
+if not find_spec("torch"):
+    raise UnsupportedError("accelerate needs PyTorch; install ffncc with its extra `torch`")
 
-from torch import nn
+from ffncc.pytorch.install import restore
+from ffncc.pytorch.replace import accelerate
 
-from ffncc.ir import Activation, Graph, Input
-from ffncc.options import Options
-from ffncc.progress import progress_bar
-from ffncc.pytorch.budget import spend
-from ffncc.pytorch.build import build
-from ffncc.pytorch.discover import discover
-from ffncc.pytorch.install import install, is_accelerated, restore
-from ffncc.pytorch.memory import trim_heap, unmap_file_pages
-from ffncc.pytorch.report import ModelReport, Replaced
-
-__all__ = ["ModelReport", "accelerate", "restore"]
-
-Model = TypeVar("Model", bound=nn.Module)
-
-
-def accelerate(model: Model, ffn_only: bool = False, **settings: Any) -> Model:
-    """Swap a model's FFN blocks, and unless `ffn_only` its other dense layers, for compiled ones, in place.
-
-    `settings` are those of `ffncc.compile`, but `sample` is an input of the model. With one, `tolerance`
-    holds on the final hidden states. `model.ffncc_report` then says what was replaced and what was left.
-    """
-    options = Options.parse(settings)
-    _check_model(model)
-    settings.pop("sample", None)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        report = _replace(model, ffn_only, settings, options)
-    trim_heap()
-    logging.getLogger("ffncc").info("accelerated %s:\n%r", type(model).__name__, report)
-    return model
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        hint = "; pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
-        raise InputError(f"accelerate: expected a torch.nn.Module, not a {type(model).__name__}{hint}")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise UnsupportedError("accelerate: TorchScript does not run Python methods; pass the eager model")
-    if is_accelerated(model):
-        raise InputError("accelerate: the model is accelerated already; ffncc.pytorch.restore undoes that")
-    if any(isinstance(module, nn.Dropout) and module.training and module.p for module in model.modules()):
-        raise InputError("accelerate: the model is in training mode, with dropout; call model.eval() first")
-
-
-def _replace(model: nn.Module, ffn_only: bool, settings: dict[str, Any], options: Options) -> ModelReport:
-    """Every reference to the original weights ends with this call."""
-    sites, left = discover(model, ffn_only)
-    if not any(site.kind != "norm" for site in sites):
-        wanted = "FFN block" if ffn_only else "FFN block or dense layer"
-        reasons = "".join(f"; {path}: {reason}" for path, reason in list(left.items())[:3])
-        raise UnsupportedError(f"accelerate: found no {wanted} to compile in {type(model).__name__}{reasons}")
-    error, tokens = None, 0
-    if options.sample is None:
-        runners = {}
-        with progress_bar("Compiling", len(sites)) as show:
-            for done, site in enumerate(sites):
-                show(done, site.graph.name)
-                runners[site] = build(site, settings)
-    else:
-        outcome = spend(model, sites, settings, options.sample)
-        runners, error, tokens = outcome.runners, outcome.error, outcome.tokens
-    replaced = {
-        site.graph.name: Replaced(site.kind, _form(site.graph), runner.compiled.report)
-        for site, runner in runners.items()
-    }
-    report = ModelReport(replaced, left, options.tolerance, error, tokens)
-    unmap_file_pages(install(model, runners, report))
-    return report
-
-
-def _form(graph: Graph) -> str:
-    steps = (node for node in graph.nodes if not isinstance(node, Input))
-    return " ".join(node.function if isinstance(node, Activation) else node.op for node in steps)
+__all__ = ["accelerate", "restore"]

@@ -6,7 +6,7 @@ import torch
 
 from ffncc.check import probes
 from ffncc.compiler import compile
-from ffncc.errors import AccuracyError
+from ffncc.errors import AccuracyError, InputError
 from ffncc.ir import Array, Weight
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Site
@@ -21,10 +21,14 @@ def build(site: Site, settings: dict[str, Any], rows: Rows | None = None) -> Run
     for weight in site.graph.weights:
         Weight.checked(weight.name, weight.values, copy=False)
     device = site.device
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        compiled = compile(
-            site.graph, **{"target": "cuda" if device.type == "cuda" else "native", **settings}, sample=rows
+    on_gpu = device.type == "cuda"
+    target = settings.get("target", "cuda" if on_gpu else "native")
+    if (target.lower() == "cuda") != on_gpu:
+        raise InputError(
+            f"target is {target!r}, but the model is on {device}; move it first, or leave out target"
         )
+    with torch.cuda.device(device if on_gpu else -1):
+        compiled = compile(site.graph, **settings | {"target": target, "sample": rows})
     runner = Runner(compiled, _result_dtype(site), device, settings.get("threads"))
     x, residual = _batch(rows or probes(site.graph), torch.device("cpu"))
     y = runner(x.to(device), None if residual is None else residual.to(device)).cpu()
@@ -35,7 +39,7 @@ def build(site: Site, settings: dict[str, Any], rows: Rows | None = None) -> Run
     error = worst_error(y, expected, forgive_small=True)
     if not error <= compiled.options.tolerance + TORCH_ROUNDING:
         raise AccuracyError(
-            f"{site.graph.name}: the compiled block differs by {error:.2e} from the module that it would replace"
+            f"{site.graph.name}: the compiled block differs by {error:.2e} from the module itself"
         )
     return runner
 

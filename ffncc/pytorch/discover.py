@@ -14,7 +14,7 @@ from ffncc.pytorch.experts import expert_site, is_mixture
 from ffncc.pytorch.recognize import Recognizer
 from ffncc.pytorch.sites import InlineSite, Kind, MethodSite, Site, spell
 from ffncc.pytorch.symbols import Symbol, ancestry, replay
-from ffncc.pytorch.tracing import MOST_MATRICES, count_matrices, is_dense, parameter_of, trace
+from ffncc.pytorch.tracing import MOST_MATRICES, Trace, count_matrices, is_dense, parameter_of, trace
 from ffncc.pytorch.weights import Parameters
 
 # Where BERT, ALBERT and PyTorch's own layers keep their block. No other method is safe to call.
@@ -117,47 +117,39 @@ class _Search:
                     )
 
     def inline(self, module: nn.Module) -> Iterator[Site]:
-        near = [
-            layer
-            for child in module.children()
-            if count_matrices(child) <= MOST_MATRICES or isinstance(child, nn.ModuleList | nn.ModuleDict)
-            for layer in (child.modules() if count_matrices(child) <= MOST_MATRICES else child.children())
-            if is_dense(layer) and self._is_free(layer)
-        ]
-        if not near or not self._is_free(module) or is_dense(module):
-            return
-        traced = self.trace(module, "forward")
-        layers = {id(symbol): layer for symbol, layer in traced.calls}
-        called = Counter(layers.values())
-        self._leave_directly_read(near, traced.tape.symbols, called)
-        for last, layer in traced.calls:
-            with suppress(Error):
-                if not (found := self.recognizer.feed_forward(last)):
-                    continue
-                hidden = last.args[0]
-                steps = ancestry(hidden, lambda symbol: id(symbol) in layers)
-                firsts = [step for step in steps.values() if id(step) in layers]
-                modules = [*(layers[id(first)] for first in firsts), layer]
-                readers = [s for s in traced.tape.symbols if id(s) not in steps and s is not last]
-                seen = [*traced.escaped, *(operand for reader in readers for operand in reader.operands)]
-                graph = Graph(found[0](Input("x", found[0].up.weight.shape[-1])), self.paths[layer])
-                parts = self.parameters.parts(graph.weights)
-                if any(id(symbol) in steps for symbol in seen) or any(called[m] > 1 for m in modules):
-                    continue
-                if {part.slot.module for part in parts} == set(modules):
-                    places = {id(first): self.paths[layers[id(first)]] for first in firsts}
-                    spelling = spell(hidden, lambda symbol, places=places: places.get(id(symbol)))
-                    activation = partial(replay, hidden, firsts)
-                    yield InlineSite(
-                        "ffn", graph, parts, modules, list(places.values()), spelling, activation
-                    )
+        near = [layer for layer in _near(module) if is_dense(layer) and self._is_free(layer)]
+        if near and self._is_free(module):
+            traced = self.trace(module, "forward")
+            self._leave_directly_read(near, traced)
+            for last, layer in traced.calls:
+                with suppress(Error):
+                    yield from self._ending_in(last, layer, traced)
 
-    def _leave_directly_read(
-        self, layers: list[nn.Module], symbols: list[Symbol], called: Counter[nn.Module]
-    ) -> None:
-        reads = Counter(id(parameter_of(operand)) for symbol in symbols for operand in symbol.operands)
+    def _ending_in(self, last: Symbol, last_layer: nn.Module, traced: Trace) -> Iterator[Site]:
+        if not (found := self.recognizer.feed_forward(last)):
+            return
+        layers = {id(symbol): layer for symbol, layer in traced.calls}
+        hidden = last.args[0]
+        steps = ancestry(hidden, lambda symbol: id(symbol) in layers)
+        firsts = [step for step in steps.values() if id(step) in layers]
+        modules = [*(layers[id(first)] for first in firsts), last_layer]
+        readers = [symbol for symbol in traced.tape.symbols if id(symbol) not in steps and symbol is not last]
+        seen = [*traced.escaped, *(operand for reader in readers for operand in reader.operands)]
+        if any(id(symbol) in steps for symbol in seen) or any(traced.count(layer) > 1 for layer in modules):
+            return
+        graph = Graph(found[0](Input("x", found[0].up.weight.shape[-1])), self.paths[last_layer])
+        parts = self.parameters.parts(graph.weights)
+        if {part.slot.module for part in parts} == set(modules):
+            places = {id(first): self.paths[layers[id(first)]] for first in firsts}
+            spelling = spell(hidden, lambda symbol: places.get(id(symbol)))
+            activation = partial(replay, hidden, firsts)
+            yield InlineSite("ffn", graph, parts, modules, list(places.values()), spelling, activation)
+
+    def _leave_directly_read(self, layers: list[nn.Module], traced: Trace) -> None:
+        readers = (symbol for symbol in traced.tape.symbols if symbol.name != "size")
+        reads = Counter(id(parameter_of(operand)) for symbol in readers for operand in symbol.operands)
         for layer in layers:
-            if reads[id(layer.weight)] > called[layer] and not isinstance(layer, nn.MultiheadAttention):
+            if reads[id(layer.weight)] > traced.count(layer):
                 self.reasons.setdefault(layer, "its parent reads its weight directly")
 
     def leftovers(self, ffn_only: bool) -> Iterator[tuple[str, str]]:
@@ -171,6 +163,15 @@ class _Search:
             obstacle = next(filter(None, map(self.parameters.obstacle, own)), None)
             rest = "it is in no FFN block, and ffn_only is set" if ffn_only else "it has code of its own"
             yield path, self.reasons.get(module) or obstacle or rest
+
+
+def _near(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules whose calls a trace of `module` can see."""
+    for child in module.children():
+        if count_matrices(child) <= MOST_MATRICES:
+            yield from child.modules()
+        elif isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from child.children()
 
 
 def _is_wrapped(module: nn.Module) -> bool:

@@ -112,7 +112,8 @@ def _convert(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor],
         result = convert(torch.zeros(1, dtype=dtype, device=device))
         if (result.dtype, result.device) != (dtype, device):
             refuse_change(f"cannot convert to {result.dtype} on {result.device}")
-    return type(module)._apply(module, lambda t: t if isinstance(t, PackedWeight) else convert(t), recurse)
+    apply: Callable[..., nn.Module] = type(module)._apply
+    return apply(module, lambda t: t if isinstance(t, PackedWeight) else convert(t), recurse)
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

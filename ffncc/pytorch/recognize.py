@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, Literal
 
 import numpy as np
@@ -93,20 +94,13 @@ def _activation(output: Symbol, source: Symbol) -> str | None:
 
 def _columns(symbol: Any) -> tuple[Any, Callable[[int], slice] | None]:
     """The value that `symbol` is a part of along the last axis, and that part given the whole width."""
-    for whole, index in _pairs(symbol, "getitem"):
-        if _is(whole, "chunk") and _is_number(whole.argument(1, "chunks"), 2) and _is_number(index):
-            if _is_number(whole.argument(2, "dim"), -1) and index in (0, 1):
-                return whole.args[0], lambda width, half=index: slice(
-                    half * width // 2, (half + 1) * width // 2
-                )
-        elif (
-            type(index) is tuple
-            and len(index) == 2
-            and index[0] is ...
-            and isinstance(part := index[1], slice)
-        ):
-            if all(end is None or _is_number(end) for end in (part.start, part.stop, part.step)):
-                return whole, lambda width, part=part: part
+    whole, index = next(_pairs(symbol, "getitem"), (None, None))
+    match index:
+        case int(0 | 1 as half) if _is(whole, "chunk"):
+            if _is_number(whole.argument(1, "chunks"), 2) and _is_number(whole.argument(2, "dim"), -1):
+                return whole.args[0], lambda width: slice(half * width // 2, (half + 1) * width // 2)
+        case (EllipsisType(), slice(start=int() | None, stop=int() | None, step=int() | None) as part):
+            return whole, lambda _: part
     return symbol, None
 
 
@@ -132,8 +126,9 @@ class Recognizer:
         if _is(matrix, "t") or (_is(matrix, "getattr") and matrix.args[1] in ("T", "mT")):
             matrix, transposed = matrix.args[0], not transposed
         if (own_bias := product.argument(2, "bias")) is not None:
-            if bias is not None or (bias := _vector(own_bias)) is None:
+            if bias is not None or _vector(own_bias) is None:
                 return None
+            bias = _vector(own_bias)
         if (tensor := parameter_of(matrix)) is None or tensor.ndim != 2:
             return None
         rows = columns(tensor.shape[transposed]) if columns else slice(None)
@@ -190,8 +185,10 @@ class Recognizer:
         affine = all(factor is None or _vector(factor) is not None for factor in (scale, bias))
         if not (affine and _is_number(eps) and isinstance(shape, list | tuple) and len(shape) == 1):
             return None, symbol
-        weights = (self._weight(_vector(factor)) for factor in (scale, bias))
-        return Normalizer("layer" if layer else "rms", eps, *weights), symbol.args[0]
+        kind: Literal["layer", "rms"] = "layer" if layer else "rms"
+        return Normalizer(kind, eps, self._weight(_vector(scale)), self._weight(_vector(bias))), symbol.args[
+            0
+        ]
 
     def block(self, output: Symbol, inputs: list[Symbol]) -> tuple[Block, Symbol] | None:
         """The block that makes `output` from all of `inputs`, and the one of those that is its x."""

@@ -13,6 +13,10 @@ class Replaced:
     form: str  # the block's operations
     report: Report
 
+    def __str__(self) -> str:
+        precisions = " | ".join(dict.fromkeys(self.report.precisions.values()))
+        return f"{self.form}; {precisions}" if precisions else self.form
+
 
 @dataclass(frozen=True, repr=False)
 class ModelReport:
@@ -26,19 +30,15 @@ class ModelReport:
 
     def __repr__(self) -> str:
         """Layers that differ only in their number share a line."""
-        lines = Counter(
-            f"replaced {_pattern(path)}: {each.form}; {' | '.join(dict.fromkeys(each.report.precisions.values()))}".rstrip(
-                "; "
-            )
-            for path, each in self.replaced.items()
-        )
+        lines = Counter(f"replaced {_pattern(path)}: {each}" for path, each in self.replaced.items())
         lines.update(f"left {_pattern(path)}: {reason}" for path, reason in self.left.items())
         worst = max(each.report.error or 0 for each in self.replaced.values())
         measured = f"worst block's error {worst:.2e}; "
         if self.error is None:
             measured += f"the tolerance of {self.tolerance:g} is for each block, since there was no sample"
         else:
-            measured += f"final hidden states' error {self.error:.2e} on {self.tokens} tokens (tolerance {self.tolerance:g})"
+            measured += f"final hidden states' error {self.error:.2e} on {self.tokens} tokens"
+            measured += f" (tolerance {self.tolerance:g})"
         return "\n".join([*(printable(f"{count:3} {line}") for line, count in lines.items()), measured])
 
 

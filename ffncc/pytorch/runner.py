@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -27,8 +27,8 @@ class Runner:
     ) -> None:
         self.compiled, self.dtype, self.device, self.threads = compiled, dtype, device, threads
         self.d_model, self.d_out = compiled.d_model, compiled.d_out
-        self.kernel: Any = compiled.kernel
-        self.takes_addresses = hasattr(self.kernel, "run") and device.type == "cpu"
+        self.takes_addresses = hasattr(compiled.kernel, "borrow_threads")
+        self.kernel = cast(Any, compiled.kernel)
         if self.takes_addresses and (team := team_address()):
             self.kernel.borrow_threads(team)
         self.entries: list[tuple[dict[str, Any], str, object]] = []
@@ -52,6 +52,8 @@ class Runner:
                         or (table is module._modules and value in modules)
                     ):
                         self.entries.append((table, key, value))
+            if module._modules:  # A container that grows calls one more module.
+                self.entries.append((module._modules, str(len(module._modules)), None))
         self.evaluating = [module for module in modules if not module.training]
         if any(isinstance(value, Tensor) and value.requires_grad for _, _, value in self.entries):
             with torch.inference_mode(False):
@@ -61,10 +63,11 @@ class Runner:
         if x.is_nested:
             return self._nested(x, residual)
         if residual is not None and residual.shape != (*x.shape[:-1], self.d_out):
-            leading = torch.broadcast_shapes(x.shape[:-1], residual.shape[:-1])
+            leading = torch.broadcast_shapes(x.shape[:-1], residual.shape[:-1])  # type: ignore[no-untyped-call]
             x, residual = x.expand(*leading, -1), residual.expand(*leading, self.d_out)
         if _is_compiling() or type(x) is not Tensor or _is_tracing() or self._needs_gradient(x, residual):
-            y: Tensor = _block(x, residual, self.trainable, self.handle, self.d_out, self.dtype)
+            trainable = self.trainable if torch.is_grad_enabled() else None
+            y: Tensor = _block(x, residual, trainable, self.handle, self.d_out, self.dtype)
             return y
         return self.run(x, residual)
 
@@ -77,7 +80,9 @@ class Runner:
         """nn.TransformerEncoder drops padding by nesting its input."""
         pieces = x.unbind()
         y = self(torch.cat(pieces), None if residual is None else torch.cat(residual.unbind()))
-        return torch.nested.as_nested_tensor(list(y.split([len(piece) for piece in pieces])), layout=x.layout)
+        return torch.nested.as_nested_tensor(
+            list(y.split_with_sizes([len(piece) for piece in pieces])), layout=x.layout
+        )
 
     def run(self, x: Tensor, residual: Tensor | None) -> Tensor:
         for table, key, value in self.entries:
@@ -98,7 +103,8 @@ class Runner:
         if self.takes_addresses:
             y = x.new_empty((*shape[:-1], self.d_out))
             if tokens := x.numel() // self.d_model:
-                self.kernel.threads = team_size(self.threads)
+                if self.kernel.threads != (threads := team_size(self.threads)):
+                    self.kernel.threads = threads
                 self.kernel.run(
                     x.data_ptr(), 0 if residual is None else residual.data_ptr(), y.data_ptr(), tokens
                 )

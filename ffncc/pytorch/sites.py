@@ -111,8 +111,9 @@ def spell(value: object, place_of: Callable[[Symbol], str | None]) -> object:
         return "tensor" if isinstance(value, torch.Tensor) else value
     if (place := place_of(value)) is not None:
         return ["layer", place]
-    operands = [spell(operand, place_of) for operand in (*value.args, *value.kwargs.values())]
-    return [value.name, list(value.kwargs), operands]
+    # A flag can only be `inplace`, which torch.compile passes in another way.
+    operands = (operand for operand in (*value.args, *value.kwargs.values()) if not isinstance(operand, bool))
+    return [value.name, [spell(operand, place_of) for operand in operands]]
 
 
 @dataclass(frozen=True)

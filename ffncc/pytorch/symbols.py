@@ -1,6 +1,7 @@
 """A stand-in for a tensor that remembers what is done to it, and computes nothing."""
 
 import dis
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -65,11 +66,16 @@ class Symbol:
     def argument(self, place: int, keyword: str, default: Any = None) -> Any:
         return self.args[place] if place < len(self.args) else self.kwargs.get(keyword, default)
 
-    def record(self, op: Any, *args: Any, **kwargs: Any) -> "Symbol":
+    def record(self, op: Any, /, *args: Any, **kwargs: Any) -> "Symbol":
         name = getattr(op, "__name__", "")
-        if name == "dropout" and not (kwargs.get("training", True) and kwargs.get("p", 1)):
+        if name == "dropout" and _is_inactive(*args, **kwargs):
             return self
-        if name in _CASTS and args[0] is self and all(map(self._keeps_values, (*args[1:], *kwargs.values()))):
+        if (
+            name in _CASTS
+            and args
+            and args[0] is self
+            and all(map(self._keeps_values, (*args[1:], *kwargs.values())))
+        ):
             return self
         result = Symbol(op, args, kwargs, self.like, self.tape)
         if self.tape is None and result.name not in POINTWISE and result.name not in ("chunk", "getitem"):
@@ -94,7 +100,7 @@ class Symbol:
         member = getattr(torch.Tensor, name)
         return partial(self.record, member, self) if callable(member) else self.record(getattr, self, name)
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: Any) -> "Symbol":
         if self.tape is not None and not self.operands:
             self.tape.faithful = False  # The caller's own tensor changes.
         return self.record(torch.Tensor.__add__, self, other)
@@ -106,7 +112,7 @@ class Symbol:
             caller = sys._getframe(1)
             opcode, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
             count = argument if dis.opname[opcode] == "UNPACK_SEQUENCE" else count
-        return iter([self.record(torch.Tensor.__getitem__, self, place) for place in range(count)])
+        return iter([self.record(operator.getitem, self, place) for place in range(count)])
 
     def __index__(self) -> int:
         """A guess, so that the trace goes on past an assertion or a sum of sizes."""
@@ -119,8 +125,13 @@ class Symbol:
         return bool(self.__index__())
 
 
+def _is_inactive(input: object, p: object = 0.5, training: object = True, *_: object, **__: object) -> bool:
+    """Takes the arguments of dropout."""
+    return training is False or (isinstance(p, int | float) and p == 0)
+
+
 def _operator(name: str) -> Callable[..., Symbol]:
-    op = getattr(torch.Tensor, name)
+    op = operator.getitem if name == "__getitem__" else getattr(torch.Tensor, name)
     return lambda self, *others: self.record(op, self, *others)
 
 

@@ -20,7 +20,7 @@ os.register_at_fork(after_in_child=_note_fork)
 @cache
 def team_address() -> int | None:
     """The `GOMP_parallel` that PyTorch's operations call. Intel's and LLVM's runtimes have one too."""
-    if not torch.backends.openmp.is_available():
+    if not torch._C.has_openmp:
         return None
     # The linker's order: the global scope, where a preloaded runtime wins, then PyTorch's own libraries.
     for library in (None, torch._C.__file__):

@@ -69,7 +69,7 @@ class _ParameterSymbol(Symbol):
 
 @dataclass
 class Trace:
-    """`calls` has each dense layer's result, `entered` the modules that ran, `kept` what outlives the call."""
+    """`calls` has each dense layer's result, `entered` the modules that ran, `kept` what they stored."""
 
     signature: inspect.Signature
     tape: Tape = field(default_factory=Tape)
@@ -78,6 +78,9 @@ class Trace:
     calls: list[tuple[Symbol, nn.Module]] = field(default_factory=list)
     entered: list[nn.Module] = field(default_factory=list)
     kept: list[Symbol] = field(default_factory=list)
+
+    def count(self, layer: nn.Module) -> int:
+        return sum(called is layer for _, called in self.calls)
 
     @property
     def escaped(self) -> list[Symbol]:

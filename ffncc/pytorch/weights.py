@@ -102,9 +102,10 @@ def refuse_change(what: str) -> NoReturn:
 
 
 class PackedWeight(torch.Tensor):
-    """A parameter with no storage. Reading it unpacks its values; writing to it, or to a view of it, raises."""
+    """A parameter with no storage. Reading it unpacks its values; writing to it, or to a view, raises."""
 
     label: str
+    like: torch.Tensor  # on the meta device
     read: Callable[[], torch.Tensor]
     is_costly: bool
 
@@ -112,21 +113,21 @@ class PackedWeight(torch.Tensor):
 
     def __new__(
         cls,
-        like: torch.Tensor,
         device: torch.device,
         label: str,
+        is_costly: bool,
+        like: torch.Tensor,
         read: Callable[[], torch.Tensor],
-        costly: bool,
     ) -> "PackedWeight":
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-        )
-        self.label, self.read, self.is_costly = label, read, costly
+        with torch.inference_mode(False):  # A view shares its base's version counter, so it needs one.
+            self = torch.Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+            )
+        self.label, self.like, self.read, self.is_costly = label, like, read, is_costly
         return self
 
     def as_parameter(self, requires_grad: bool) -> "PackedWeight":
-        with torch.inference_mode(False):
-            copy = PackedWeight(self, self.device, self.label, self.read, self.is_costly)
+        copy = PackedWeight(self.device, self.label, self.is_costly, self.like, self.read)
         vars(copy)["_is_param"] = True  # Makes it an instance of nn.Parameter.
         copy.requires_grad = requires_grad
         return copy
@@ -158,19 +159,15 @@ class PackedWeight(torch.Tensor):
         return op(*args, **kwargs)
 
     def _viewed(self, view: Callable[[torch.Tensor], Any]) -> Any:
-        whole = torch.empty(
-            self.untyped_storage().size() // self.itemsize + self.storage_offset(),
-            dtype=self.dtype,
-            device="meta",
-        )
-        shapes = view(whole.as_strided(self.shape, self.stride(), self.storage_offset()))
-        wrap = partial(PackedWeight, device=self.device, label=self.label, costly=self.is_costly)
-        if isinstance(shapes, torch.Tensor):
-            return wrap(shapes, read=lambda: view(self.read()))
-        return [
-            wrap(shape, read=lambda place=place: view(self.read())[place])
-            for place, shape in enumerate(shapes)
-        ]
+        """Some views, such as `chunk`, give several tensors."""
+        like = view(self.like)
+        if isinstance(like, torch.Tensor):
+            return PackedWeight(self.device, self.label, self.is_costly, like, lambda: view(self.read()))
+
+        def piece(place: int) -> Any:
+            return self._viewed(lambda tensor: view(tensor)[place])
+
+        return list(map(piece, range(len(like))))
 
     @property
     def data(self) -> torch.Tensor:
@@ -196,7 +193,7 @@ class PackedWeight(torch.Tensor):
         return self.as_parameter(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().__reduce_ex__(protocol)
+        return self.read().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 def pack(slot: Slot, parts: list[Part], kernel: Kernel, keep: bool) -> PackedWeight:
@@ -210,7 +207,7 @@ def pack(slot: Slot, parts: list[Part], kernel: Kernel, keep: bool) -> PackedWei
     else:
         views = {part.name: part.view for part in parts}
         read = partial(_unpack, slot.name, like, tensor.device, views, kernel, _checksum(tensor))
-    return PackedWeight(like, tensor.device, slot.name, read, not keep).as_parameter(
+    return PackedWeight(tensor.device, slot.name, not keep, like, read).as_parameter(
         slot.tensor.requires_grad
     )
 

@@ -1,0 +1,196 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import ffncc
+from tests.pytorch.models import FF, D, Operations, error, kinds, mlp, pair, seeded, tokens, written
+
+
+def layers(**more):
+    return {"up": nn.Linear(D, FF), "down": nn.Linear(FF, D), **more}
+
+
+def forms(model):
+    return [each.form for each in model.ffncc_report.replaced.values()]
+
+
+ACTIVATIONS = {
+    "gelu": lambda h: 0.5 * h * (1 + torch.erf(h / math.sqrt(2))),
+    "gelu_tanh": lambda h: 0.5 * h * (1 + torch.tanh(0.7978845608 * (h + 0.044715 * h**3))),
+    "quick_gelu": lambda h: h * torch.sigmoid(1.702 * h),
+    "silu": lambda h: h / (1 + (-h).exp()),
+    "relu2": lambda h: F.relu(h, inplace=True).square(),
+}
+
+
+def spelt_layer_norm(self, x):
+    centred = x - x.mean(-1, keepdim=True)
+    return self.gain * (centred / torch.sqrt(x.var(-1, unbiased=False, keepdim=True) + 0.02)) + self.shift
+
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(D, 0.02),
+    "bare": lambda: nn.LayerNorm(D, elementwise_affine=False),
+    "rms": lambda: nn.RMSNorm(D),
+    "spelt": lambda: written(
+        spelt_layer_norm, gain=nn.Parameter(torch.ones(D)), shift=nn.Parameter(torch.ones(D))
+    ),
+}
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(list(ACTIVATIONS)),
+    st.booleans(),
+    st.sampled_from(list(NORMS)),
+    st.sampled_from(["pre", "post", "sandwich"]),
+    st.lists(st.integers(1, 3), max_size=3),
+)
+def test_a_block_is_one_kernel_however_it_is_spelt(activation, gated, norm, position, shape):
+    def forward(self, x):
+        h = x if position == "post" else self.norm(x)
+        hidden = ACTIVATIONS[activation](self.up(h))
+        y = self.down(self.other(h) * hidden if gated else hidden)
+        y = x + self.gamma * (self.second(y) if position == "sandwich" else y)
+        return self.norm(y) if position == "post" else y
+
+    members = layers(norm=NORMS[norm](), gamma=nn.Parameter(torch.ones(D)))
+    members |= {"other": nn.Linear(D, FF, bias=False)} if gated else {}
+    members |= {"second": NORMS[norm]()} if position == "sandwich" else {}
+    original, model = pair(written(forward, **members), backend="numpy")
+    [form] = forms(model)
+    assert {activation, "norm", "scale", "residual"} <= set(form.split())
+    assert error(model(x=tokens(*shape)), original(tokens(*shape))) < 1e-5
+
+
+NEAR_MISSES = {
+    "another slope": lambda self, x: self.down(torch.sigmoid(1.7 * (h := self.up(x))) * h),
+    "a cap": lambda self, x: self.down(F.relu6(10 * self.up(x))),
+    "a leak": lambda self, x: self.down(F.leaky_relu(self.up(x), 1e-9)),
+    "a softmax": lambda self, x: self.down(self.up(x).softmax(-1)),
+    "a second reader": lambda self, x: self.down(F.gelu(h := self.up(x))) + h[..., :D],
+    "a second call": lambda self, x: self.down(F.gelu(self.up(x))) + self.up(2 * x)[..., :D],
+    "an edit in place": lambda self, x: ((h := self.up(x)).mul_(2), self.down(F.gelu(h)))[1],
+    "a narrow cast": lambda self, x: self.down(F.gelu(self.up(x)).round().half().float()),
+    "a kept value": lambda self, x: (setattr(self, "kept", F.gelu(self.up(x))), self.down(self.kept))[1],
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_code_that_only_resembles_a_block_keeps_its_meaning(name):
+    original, model = pair(written(NEAR_MISSES[name], **layers()), backend="numpy")
+    assert kinds(model) == ["dense", "dense"]
+    assert error(model(tokens(5)), original(tokens(5))) < 1e-5
+
+
+def test_a_norm_with_another_divisor_stays_outside_the_block():
+    def forward(self, x):
+        h = (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, keepdim=True) + 1e-5)
+        return x + self.down(F.gelu(self.up(h)))
+
+    original, model = pair(written(forward, **layers()), backend="numpy")
+    assert forms(model) == ["matmul bias gelu matmul bias"]
+    assert error(model(tokens(5)), original(tokens(5))) < 1e-5
+
+
+def test_bare_parameters_make_a_block_too():
+    weights = {"a": torch.ones(D, FF), "b": torch.ones(FF), "c": torch.ones(D, FF)}
+    members = {name: nn.Parameter(value) for name, value in weights.items()}
+    model = written(lambda self, x: F.linear(F.relu(x @ self.a + self.b), self.c), **members)
+    original, model = pair(model, backend="numpy")
+    assert forms(model) == ["matmul bias relu matmul"]
+    assert error(model(tokens(5)), original(tokens(5))) < 1e-5
+
+
+def test_a_residual_input_may_come_first_and_broadcast():
+    original, model = pair(written(lambda self, r, x: r + self.net(x), net=mlp()), backend="numpy")
+    assert forms(model) == ["matmul bias gelu matmul bias residual"]
+    for residual, x in ((tokens(5), tokens(2, 5, seed=2)), (tokens(2, 5), tokens(1, 5, seed=2))):
+        assert error(model(residual, x=x), original(residual, x)) < 1e-5
+
+
+def attend_then_feed(self, x, boost=None):
+    batch, length, width = x.shape
+    assert width == D
+    q, k, v = self.qkv(x).split(width, dim=-1)
+    x = x + (q @ k.transpose(-1, -2) / math.sqrt(k.size(-1))).softmax(-1) @ v
+    gate, up = self.both(x.view(batch * length, width)).chunk(2, dim=-1)
+    hidden = F.silu(gate) * up
+    return x + self.down(hidden if boost is None else hidden * boost).view_as(x)
+
+
+def test_a_block_inside_a_longer_function_is_fused_and_an_untraced_path_raises():
+    members = {"qkv": nn.Linear(D, 3 * D), "both": nn.Linear(D, 2 * FF), "down": nn.Linear(FF, D)}
+    original, model = pair(written(attend_then_feed, **members), backend="numpy")
+    assert kinds(model) == ["dense", "ffn"]
+    assert error(model(tokens(2, 5)), original(tokens(2, 5))) < 1e-5
+    assert error(torch.compile(model, backend="aot_eager")(tokens(2, 5)), original(tokens(2, 5))) < 1e-5
+    with pytest.raises(ffncc.Error, match="hidden values"):
+        model(tokens(2, 5), boost=2)
+
+
+def test_a_hook_on_a_hidden_layer_keeps_that_block_apart_and_goes_on_working():
+    model = mlp()
+    model[0].register_forward_hook(lambda module, inputs, output: 3 * output)
+    original, model = pair(model, backend="numpy")
+    assert kinds(model) == ["dense", "dense"]
+    assert error(model(tokens(5)), original(tokens(5))) < 1e-5
+
+
+def test_layers_that_cannot_be_swapped_are_left_with_a_reason():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def forward(self, x):
+        x = self.wrapped(self.own(self.plain(x).tanh()).cos())
+        return self.wide(x.double()).float() * self.read.weight.sum(0)
+
+    members = {"plain": nn.Linear(D, D), "own": Doubled(D, D), "read": nn.Linear(D, D)}
+    members |= {
+        "wide": nn.Linear(D, D).double(),
+        "wrapped": nn.utils.parametrizations.weight_norm(nn.Linear(D, D)),
+    }
+    original, model = pair(written(forward, **members), backend="numpy")
+    assert list(model.ffncc_report.replaced) == ["plain"]
+    left = model.ffncc_report.left
+    assert "code of its own" in left["own"] and "code of its own" in left["wrapped"]
+    assert "directly" in left["read"] and "float64" in left["wide"]
+    assert error(model(tokens(5)), original(tokens(5))) < 1e-5
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+def test_pytorchs_own_transformer_leaves_its_fast_path_for_our_kernels(norm_first):
+    settings = {"activation": "gelu", "batch_first": True, "norm_first": norm_first}
+    original, model = pair(seeded(nn.Transformer(D, 2, 2, 1, FF, **settings)))
+    assert kinds(model) == ["ffn"] * 3
+    source, target = tokens(2, 6), tokens(2, 4, seed=2)
+    padding = torch.arange(6) >= torch.tensor([[6], [3]])
+    assert error(model(source, target), original(source, target)) < 1e-5
+    encoded, expected = (each.encoder(source, src_key_padding_mask=padding) for each in (model, original))
+    assert error(encoded, expected) < 1e-5
+    with torch.profiler.profile() as profile:
+        model(source, target)
+    assert not {"aten::gelu", "aten::_transformer_encoder_layer_fwd"} & {
+        event.name for event in profile.events()
+    }
+
+
+def test_a_clean_tensor_reaches_the_kernel_with_no_copy():
+    model, x = ffncc.accelerate(mlp()), tokens(3, 5)
+    with Operations() as operations:
+        model(x)
+    assert operations.names == ["new_empty"]
+
+
+def test_finding_nothing_is_an_error():
+    with pytest.raises(ffncc.Error, match="found no FFN block or dense layer.*Conv1d is not"):
+        ffncc.accelerate(nn.Sequential(nn.Conv1d(2, 2, 3), nn.ReLU()))
+    with pytest.raises(ffncc.Error, match="found no FFN block to compile"):
+        ffncc.accelerate(nn.Linear(D, D), ffn_only=True)
