@@ -130,6 +130,8 @@ def check(path):
             graph = None
     if graph is None or graph.d_model != D or (expected := runtime_output(path, graph)) is None:
         return False
+    if any(np.abs(weight.dense()).max() > 1e6 for weight in graph.weights):
+        return False  # ONNX Runtime's own norms and tails are then the ones that are wrong.
     x = spellings.X.reshape(10, D)
     y, narrow = (evaluate(graph, x, x, dtype) for dtype in (np.float64, np.float32))
     with np.errstate(

@@ -1,5 +1,5 @@
-import os
-import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -92,18 +92,32 @@ def test_a_tie_goes_to_the_lower_expert():
     assert worst_error(build(graph)(x, None), evaluate(graph, x)) < 2e-6
 
 
-def test_threads_and_a_forked_child_get_the_same_answer():
+def test_eight_threads_get_the_same_answer():
     graph = make_graph("bert", 64, 256)
     x, _ = make_inputs(graph, 300)
     f = ffncc.compile(graph, backend="onnx", threads=2)
-    y = f(x)
     with ThreadPoolExecutor(8) as pool:
-        assert all(np.array_equal(y, other) for other in pool.map(f, [x] * 16))
-    child = os.fork()
-    if not child:
-        signal.alarm(300)
-        os._exit(0 if np.array_equal(f(x), y) else 1)
-    assert os.waitpid(child, 0)[1] == 0
+        assert all(np.array_equal(f(x), other) for other in pool.map(f, [x] * 16))
+
+
+FORKING = """
+import os, signal, sys
+import ffncc
+from tests.blocks import make_graph, make_inputs
+graph = make_graph("bert", 64, 256)
+x, _ = make_inputs(graph, 300)
+f, dropped, unused = (ffncc.compile(graph, backend="onnx", threads=3) for _ in range(3))
+y = f(x)
+if not os.fork():
+    signal.alarm(300)
+    del dropped
+    sys.exit(0 if (f(x) == y).all() else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_forked_child_gets_the_same_answer_and_can_exit(pytestconfig):
+    subprocess.run([sys.executable, "-c", FORKING], check=True, cwd=pytestconfig.rootpath)
 
 
 def test_another_target_is_refused():

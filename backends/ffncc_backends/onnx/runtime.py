@@ -5,18 +5,29 @@ import os
 # Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import ctypes
+import weakref
 from pathlib import Path
 
 import onnxruntime as ort
 
 import onnx
 from ffncc.ir import Array, Graph, Weight
+from ffncc.machine import allowed_threads
 from ffncc.options import Options
 from ffncc_backends.onnx.builder import Piece
 from ffncc_backends.onnx.lower import Lowered, lower, refer_to
 
-# Sessions that came through a fork. Freeing one would wait for threads that only the parent has.
-_inherited: list[ort.InferenceSession] = []
+_sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
+
+
+def _never_free_inherited_sessions() -> None:
+    """Freeing a session waits for its threads, which a forked child does not have; even at exit."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+os.register_at_fork(after_in_child=_never_free_inherited_sessions)
 
 
 class _Session:
@@ -27,12 +38,13 @@ class _Session:
 
     def _settings(self) -> ort.SessionOptions:
         settings = ort.SessionOptions()
-        settings.intra_op_num_threads = self._options.threads or len(os.sched_getaffinity(0))
+        settings.intra_op_num_threads = self._options.threads or allowed_threads()
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         return settings
 
     def _open(self, model: bytes | Path, settings: ort.SessionOptions) -> None:
         self._session = ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+        _sessions.add(self._session)
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         batch = (None,) * (self._lowered.rank - 2)
@@ -83,7 +95,6 @@ class OnnxKernel(_Session):
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         if self._process != os.getpid():
-            _inherited.append(self._session)
             self._start()
         return super().__call__(x, residual)
 

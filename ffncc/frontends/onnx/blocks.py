@@ -60,7 +60,9 @@ def _is_statistic(term: Term) -> bool:
 
 
 def _core(down: Term) -> Core | None:
-    ups, inside, pending = set(), set(), list(down.args)
+    ups: set[Term] = set()
+    inside: set[Term] = set()
+    pending = list(down.args)
     while pending:
         term = pending.pop()
         if term.op == "MatMul" or _operator(term) == "com.microsoft.FusedGemm":

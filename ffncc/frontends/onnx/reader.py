@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import helper, numpy_helper
 
 from ffncc.errors import InputError, UnsupportedError
@@ -54,7 +54,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         data = path.read_bytes()
         if data.startswith(b"version https://git-lfs"):
             raise InputError("is a Git LFS pointer, not the model; run `git lfs pull`")
-        model = onnx.ModelProto.FromString(data)
+        model = onnx.load_model_from_string(data)
         opsets = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
         if not model.graph.output or not opsets:
             raise ValueError("it has no outputs, or no opset")

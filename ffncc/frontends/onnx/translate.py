@@ -72,7 +72,7 @@ class _Translator:
             if depth > MAX_FUNCTION_DEPTH:
                 raise UnsupportedError(f"nests its functions more than {MAX_FUNCTION_DEPTH} deep")
             function = self.functions[key]
-            return count(function.node, depth + 1) + function.ByteSize() // _BYTES_PER_NODE
+            return count(function.node, depth + 1) + int(function.ByteSize()) // _BYTES_PER_NODE
 
         def count(body: Sequence[onnx.NodeProto], depth: int) -> int:
             total = len(body)
