@@ -1,9 +1,11 @@
 """Graphs as the CUDA backend gets them."""
 
 from ffncc.ir import Format, Precision
+from ffncc.ir.reference import evaluate
 from ffncc.passes import pipeline
 from ffncc.passes.driver import run_passes
 from ffncc.passes.quantize import Rounding
+from tests.blocks import make_inputs, worst_error
 
 BFLOAT16 = Precision(Format("bfloat16"), Format("bfloat16"))
 
@@ -13,3 +15,16 @@ def lowered(graph, precision=None):
     names = tuple(matmul.w.name for matmul in graph.matmuls if matmul.w.name != "router")
     roundings = (Rounding(names, precision),) if precision else ()
     return run_passes(graph, pipeline("auto", 0, roundings))[-1].graph
+
+
+def error_of(kernel, graph, tokens):
+    x, residual = make_inputs(graph, tokens)
+    return worst_error(kernel(x, residual), evaluate(graph, x, residual))
+
+
+def force(kernel, tokens, tile, splits=1):
+    """Give every product that tile, and that many splits if it can have any."""
+    choices = kernel.choices(tokens)
+    schedule = {knob: tile if knob.startswith("tile") else splits for knob in choices}
+    fixed = {knob: values[0] for knob, values in choices.items() if len(values) == 1}
+    kernel.set_schedule(tokens, schedule | fixed)

@@ -38,7 +38,8 @@ def _as_call(statement):
             tf32 = {("m16n8k8", "tf32"): "true", ("m16n8k16", "bf16"): "false"}[shape, kind]
             a, b, c = (", ".join(part) for part in (operands[4:8], operands[8:10], operands[10:]))
             unpack = "".join(f"{to} = c[{i}];" for i, to in enumerate(operands[:4]))
-            return f"uint32_t a[] = {{{a}}}, b[] = {{{b}}}; float c[] = {{{c}}}; ptx::mma({tf32}, c, a, b); {unpack}"
+            arrays = f"uint32_t a[] = {{{a}}}, b[] = {{{b}}}; float c[] = {{{c}}};"
+            return f"{arrays} ptx::mma({tf32}, c, a, b); {unpack}"
     return f"ptx::{instruction.replace('.', '_')}({', '.join(operands)});"
 
 
@@ -47,9 +48,11 @@ class Emulator:
         self.folder, self.path = folder, str(folder / "libcuda.so")
         # One translation unit reads the standard headers once.
         whole = "".join(f'#include "{file.name}"\n' for file in sorted(HERE.glob("*.cpp")))
-        self._build(whole, self.path, *_MACHINE_FLAGS)
+        if not Path(self.path).exists():
+            self._build(whole, self.path, *_MACHINE_FLAGS)
         self.driver = Driver(self.path)
         self.controls = self.driver.library
+        self.controls.stream_of_last_launch.restype = ctypes.c_long
         self.controls.adopt_memory.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
     def gpu(self, processors=4, shared_limit=H100_SHARED_BYTES, capability=(9, 0)):
@@ -71,9 +74,10 @@ class Emulator:
                 r"__launch_bounds__\((\d+), 1\) (\w+)\((.*)\);", source
             ).groups()
             source = re.sub(r'asm volatile\("([\w.]+)([^;]*);"(.*)\);', _as_call, source)
+            count = parameters.count(",") + 1
             source += f"""
                 extern "C" void entry(void** arguments) {{ enter({name}, arguments); }}
-                extern "C" const unsigned parameters_and_threads[] = {{{parameters.count(",") + 1}, {threads}}};
+                extern "C" const unsigned parameters_and_threads[] = {{{count}, {threads}}};
             """
             self._build(source, library, "-std=c++17", "-O0", "-nostdlib", "-xnone", self.path)
         return str(library).encode()

@@ -9,12 +9,12 @@
 #include "machine.h"
 
 namespace {
-constexpr int kInvalid = 1, kDefaultSharedLimit = 48 << 10;
+constexpr int kInvalid = 1, kRelaxed = 2, kDefaultSharedLimit = 48 << 10, kSharedLimitAttribute = 97;
 struct Function { void (*entry)(void**); unsigned parameters, max_threads; int shared_limit; };
 struct Launch { Function* function; Dim3 grid; unsigned threads, shared_bytes; std::vector<uint64_t> arguments; };
 
 std::mutex one_at_a_time;
-thread_local int contexts;
+thread_local int contexts, capture_mode;
 int start_status;
 std::map<int, int> attributes;
 bool capturing;
@@ -49,12 +49,16 @@ int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &attribute
 int cuCtxGetDevice(int* device) { return contexts ? *device = 0 : kInvalid; }
 int cuCtxPushCurrent_v2(void* context) { return context == &attributes ? ++contexts, 0 : fail("no such context"); }
 int cuCtxPopCurrent_v2(void**) { IN_CONTEXT return --contexts, 0; }
+int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 int cuCtxSynchronize() { OUTSIDE_CAPTURE return 0; }
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
   OUTSIDE_CAPTURE return bytes ? *address = allocate(bytes), 0 : fail("an allocation of no bytes");
 }
-int cuMemFree_v2(void* address) { OUTSIDE_CAPTURE return broken_guards += !release(address), 0; }
+int cuMemFree_v2(void* address) {
+  IN_CONTEXT if (capturing && capture_mode != kRelaxed) return fail("not permitted while a stream is capturing");
+  return broken_guards += !release(address), 0;
+}
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
   OUTSIDE_CAPTURE return host_access(to, bytes, true) ? memcpy(to, from, bytes), 0 : fail("a copy out of bounds");
 }
@@ -75,7 +79,9 @@ int cuModuleGetFunction(Function** function, void* module, const char* name) {
   *function = new Function{reinterpret_cast<void (*)(void**)>(dlsym(module, "entry")), counts[0], counts[1], kDefaultSharedLimit};
   return 0;
 }
-int cuFuncSetAttribute(Function* function, int, int bytes) { IN_CONTEXT return function->shared_limit = bytes, 0; }
+int cuFuncSetAttribute(Function* function, int, int bytes) {
+  IN_CONTEXT return bytes > attributes.at(kSharedLimitAttribute) ? fail("too much shared memory") : (function->shared_limit = bytes, 0);
+}
 
 int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
                    unsigned threads_z, unsigned shared_bytes, void* stream, void** arguments, void** extra) {
@@ -106,7 +112,7 @@ int replay() {
   for (Launch& launch : captured) if (run(launch)) return kInvalid;
   return 0;
 }
-long count_launches() { return launches; }
+void tick() { ++launches; }
 long count_allocations() { return allocations(); }
 long count_bank_conflicts() { return bank_conflicts; }
 long count_broken_guards() { return broken_guards; }

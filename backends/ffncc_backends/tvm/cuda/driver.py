@@ -24,6 +24,7 @@ CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
     "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 97,
     "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
+    "CU_STREAM_CAPTURE_MODE_RELAXED": 2,
 }
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -36,6 +37,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (c_void_p,),
     "cuCtxSynchronize": (),
+    "cuThreadExchangeStreamCaptureMode": (c_void_p,),
     "cuMemAlloc_v2": (c_void_p, c_size_t),
     "cuMemFree_v2": (c_uint64,),
     "cuMemcpyHtoD_v2": (c_uint64, c_void_p, c_size_t),
@@ -106,7 +108,7 @@ class Gpu:
         self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._flush_bytes = _FLUSH_FACTOR * attribute("L2_CACHE_SIZE")
         self._context = driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device)
-        self._functions: dict[str, int] = {}
+        self._functions: dict[tuple[str, int], int] = {}
         # The driver copies arguments during a launch, so all launches can take turns with one array.
         self._lock = threading.Lock()
         self._arguments = (c_uint64 * _MAX_ARGUMENTS)()
@@ -123,11 +125,14 @@ class Gpu:
         return int(self.driver.get(c_uint64, "cuMemAlloc_v2", max(size, 1)))
 
     def free(self, addresses: Sequence[int]) -> None:
-        """It runs after failures too, so it reports none of its own."""
+        """Waits for the kernels under way. It runs after failures too, so it reports none of its own."""
+        # The garbage collector may come here while a graph is being captured, which must survive that.
+        mode = c_int(CONSTANTS["CU_STREAM_CAPTURE_MODE_RELAXED"])
         with self:
-            self.driver.library.cuCtxSynchronize()
+            self.driver.library.cuThreadExchangeStreamCaptureMode(byref(mode))
             for address in addresses:
                 self.driver.library.cuMemFree_v2(address)
+            self.driver.library.cuThreadExchangeStreamCaptureMode(byref(mode))
 
     def upload(self, address: int, array: Array) -> None:
         self.driver("cuMemcpyHtoD_v2", address, array.ctypes.data, array.nbytes)
@@ -141,17 +146,18 @@ class Gpu:
 
     def load(self, variant: Variant, source: str) -> int:
         """Kernels stay loaded: layers of one shape share them, and a captured graph may hold one."""
-        if source not in self._functions:
+        key = source, variant.shared_bytes
+        if key not in self._functions:
             cubin = self.compiler(source, self.arch)
             with self:
                 module = self.driver.get(c_void_p, "cuModuleLoadData", cubin)
                 function = self.driver.get(c_void_p, "cuModuleGetFunction", module, variant.name.encode())
                 limit = CONSTANTS["CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"]
-                self.driver("cuFuncSetAttribute", function, limit, self.shared_limit)
-            self._functions[source] = function
-        return self._functions[source]
+                self.driver("cuFuncSetAttribute", function, limit, variant.shared_bytes)
+            self._functions[key] = function
+        return self._functions[key]
 
-    def launch(self, function: int, shape: Sequence[int], stream: int, arguments: Sequence[int]) -> None:
+    def launch(self, function: int, shape: Sequence[int], stream: int, arguments: list[Any]) -> None:
         """`shape` is the grid, the block and the shared bytes. A 32-bit argument is its word's low half."""
         with self._lock:
             self._arguments[: len(arguments)] = arguments

@@ -13,31 +13,31 @@ import numpy as np
 from ffncc.backend import Schedule
 from ffncc.cache import digest
 from ffncc.errors import InputError, UnsupportedError
-from ffncc.ir import Array, Graph, Weight
+from ffncc.ir import BFLOAT16, Array, Graph, Weight
 from ffncc_backends.tvm.cuda import tensors, tiles
 from ffncc_backends.tvm.cuda.driver import Gpu
 from ffncc_backends.tvm.cuda.launch import Call, Sources, Variant
 from ffncc_backends.tvm.cuda.plan import DTYPES, Plan, Product
 from ffncc_backends.tvm.cuda.resident import ResidentWeights
 
-TOKEN_RANGES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 TOKENS_AT_ONCE = 16384  # Longer inputs go in pieces, which bounds the scratch memory and the grid.
 ESTIMATED = 0  # as a number of splits: whichever the estimate prefers for the very count of tokens
 _CALLS_KEPT = 1024
-_FLOAT32 = ("float32", "float32")
 
 
 class CudaKernel:
     """A schedule has `tile_N` and `splits_N` for the product that is step N of the plan."""
 
-    token_ranges: Sequence[int] = TOKEN_RANGES
+    token_ranges: Sequence[int] = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 
-    def __init__(self, graph: Graph, gpu: Gpu, sources: Sources) -> None:
+    def __init__(self, graph: Graph, gpu: Gpu, sources: Sources, shared_limit: int | None = None) -> None:
+        """`shared_limit` is that of the largest tile which `sources` has, if it lacks any."""
+        self._shared_limit = min(gpu.shared_limit, shared_limit or gpu.shared_limit)
         self.plan, self.gpu, self._sources = Plan(graph), gpu, sources
         self.weights = ResidentWeights(gpu, self.plan, graph)
         products = self.plan.products
-        self._tiles = {place: tiles.candidates(step, gpu.shared_limit) for place, step in products.items()}
-        self._schedules: dict[int, dict[str, int]] = {tokens: {} for tokens in TOKEN_RANGES}
+        self._tiles = {place: tiles.candidates(step, self._shared_limit) for place, step in products.items()}
+        self._schedules: dict[int, dict[str, int]] = {tokens: {} for tokens in self.token_ranges}
         for tokens, schedule in self._schedules.items():
             for place, step in products.items():
                 schedule[f"tile_{place}"] = tiles.best_tile(step, self._tiles[place], tokens, gpu.processors)
@@ -50,7 +50,7 @@ class CudaKernel:
         """Build all that the present schedules launch, so that no call has to."""
         schedules = self._schedules.values()
         scheduled = (variant for schedule in schedules for variant in self._variants(schedule))
-        self._load(Variant.every(self.plan, self.gpu.shared_limit) if every_candidate else scheduled)
+        self._load(Variant.every(self.plan, self._shared_limit) if every_candidate else scheduled)
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         y = np.empty((len(x), self.plan.y.width), np.float32)
@@ -62,8 +62,8 @@ class CudaKernel:
         return y
 
     def on_device(self, x: Any, residual: Any | None) -> Any:
-        library = tensors.library_of("x", x)
-        if residual is not None and type(tensors.library_of("residual", residual)) is not type(library):
+        library = tensors.library_of(x)
+        if residual is not None and type(tensors.library_of(residual)) is not type(library):
             raise InputError(f"residual: is a {type(residual).__name__}, but x is a {type(x).__name__}")
         with library.selecting(x):
             rows = tensors.readable("x", library, x, self.gpu.ordinal)
@@ -91,9 +91,9 @@ class CudaKernel:
         lines = {
             "device": f"{self.gpu.name} ({self.gpu.arch}, {self.gpu.processors} multiprocessors)",
             "arithmetic": "; ".join(dict.fromkeys(arithmetic)),
-            "launches": str(len(self._call(1, _FLOAT32).launches)),
+            "launches": f"at most {len(self.plan.steps) - self.plan.has_tail}",
         }
-        for tokens in TOKEN_RANGES:
+        for tokens in self.token_ranges:
             tiling = self._tiling(tokens).values()
             parts = (f"{tile} in {splits} parts" if splits > 1 else str(tile) for tile, splits in tiling)
             lines[f"tiles at {tokens} tokens"] = ", ".join(parts)
@@ -109,6 +109,7 @@ class CudaKernel:
 
     def choices(self, tokens: int) -> Mapping[str, Sequence[int]]:
         choices: dict[str, Sequence[int]] = {}
+        tokens = self._range_of(tokens)
         for place, step in self.plan.products.items():
             splits = tiles.split_choices(step, tokens, self.gpu.processors)
             choices[f"tile_{place}"] = list(self._tiles[place])
@@ -116,14 +117,14 @@ class CudaKernel:
         return choices
 
     def schedule(self, tokens: int) -> Schedule:
-        return dict(self._schedules[_range_of(tokens)])
+        return dict(self._schedules[self._range_of(tokens)])
 
     def set_schedule(self, tokens: int, schedule: Schedule) -> None:
-        choices = self.choices(_range_of(tokens))
+        choices = self.choices(tokens)
         if schedule.keys() != choices.keys() or any(schedule[knob] not in choices[knob] for knob in choices):
             raise UnsupportedError(f"the schedule {dict(schedule)} is not among {choices}")
         self._load(self._variants(schedule))
-        self._schedules[_range_of(tokens)] = dict(schedule)
+        self._schedules[self._range_of(tokens)] = dict(schedule)
         self._calls = {}
 
     def time(self, tokens: int) -> float:
@@ -133,18 +134,25 @@ class CudaKernel:
             name: np.resize(rng.standard_normal((17, buffer.width), np.float32), (tokens, buffer.width))
             for name, buffer in self.plan.inputs.items()
         }
-        with self._staged(rows["x"], rows.get("residual")) as (enqueue, _):
+        # Whoever asks for bfloat16 arithmetic most likely has bfloat16 tensors.
+        x = rows["x"].astype(BFLOAT16) if self.plan.is_rounded else rows["x"]
+        with self._staged(x, rows.get("residual")) as (enqueue, _):
             enqueue()  # The first touch of new memory is slow.
             return self.gpu.time(enqueue)
 
     @contextmanager
     def _staged(self, x: Array, residual: Array | None) -> Iterator[tuple[Callable[[], None], int]]:
         """Copy the inputs to the GPU. Gives what launches the block on them, and the address of y."""
-        call, addresses = self._call(len(x), _FLOAT32), []
+        call, addresses = self._call(len(x), (str(x.dtype), "float32")), []
         skip = np.empty(0) if residual is None else residual
         with self.gpu:
             try:
-                for size in (x.nbytes, skip.nbytes, 4 * len(x) * self.plan.y.width, call.scratch_bytes):
+                for size in (
+                    x.nbytes,
+                    skip.nbytes,
+                    x.itemsize * len(x) * self.plan.y.width,
+                    call.scratch_bytes,
+                ):
                     addresses.append(self.gpu.allocate(size))
                 self.gpu.upload(addresses[0], x)
                 if residual is not None:
@@ -168,8 +176,11 @@ class CudaKernel:
             self._calls[tokens, dtypes] = call
         return call
 
+    def _range_of(self, tokens: int) -> int:
+        return next((most for most in self.token_ranges if tokens <= most), self.token_ranges[-1])
+
     def _tiling(self, tokens: int) -> dict[int, tuple[tiles.Tile, int]]:
-        schedule, tiling = self._schedules[_range_of(tokens)], {}
+        schedule, tiling = self._schedules[self._range_of(tokens)], {}
         for place, step in self.plan.products.items():
             tile, splits = self._tiles[place][schedule[f"tile_{place}"]], schedule[f"splits_{place}"]
             if splits == ESTIMATED:
@@ -188,10 +199,6 @@ class CudaKernel:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 functions = pool.map(self.gpu.load, new, [self._sources(variant) for variant in new])
                 self._functions.update(zip(new, functions, strict=True))
-
-
-def _range_of(tokens: int) -> int:
-    return next((most for most in TOKEN_RANGES if tokens <= most), TOKEN_RANGES[-1])
 
 
 def _arithmetic(product: Product) -> str:

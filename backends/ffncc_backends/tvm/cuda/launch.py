@@ -120,7 +120,7 @@ class Call:
         if plan.copy_of_x and plan.copy_of_x.dtype == dtypes[0]:
             del steps[0]
             self._addresses[plan.copy_of_x] = (BASES.index("x"), 0)
-        run_tail = 0 in steps and any(product.tail for product in plan.products.values())
+        run_tail = 0 in steps and plan.has_tail
         if run_tail:
             steps.popitem()
 

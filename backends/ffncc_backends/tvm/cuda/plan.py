@@ -130,6 +130,7 @@ class Product:
     epilogue: Formula
     choice: Choice | None = None
     tail: Formula | None = None
+    tail_is_usual: bool = False  # If not, the tail has a launch of its own whenever x needs no copy.
     # Blocks that share a sum meet at a counter, which an earlier launch must have cleared.
     can_split: bool = False
 
@@ -177,11 +178,19 @@ class Plan:
                 self.steps[place] = replace(step, can_split=True)
         match self.steps[MAX_LAUNCHES - 1 :]:
             case [Product(can_split=True) as last, Formula() as tail]:
-                self.steps[-2] = replace(last, tail=tail)
+                self.steps[-2] = replace(last, tail=tail, tail_is_usual=not self.copy_of_x)
 
     @property
     def products(self) -> dict[int, Product]:
         return {place: step for place, step in enumerate(self.steps) if isinstance(step, Product)}
+
+    @property
+    def has_tail(self) -> bool:
+        return any(product.tail for product in self.products.values())
+
+    @property
+    def is_rounded(self) -> bool:
+        return any(product.panel.rounded for product in self.products.values())
 
     def _source(self, node: Node) -> Buffer:
         if isinstance(node, Route):

@@ -9,6 +9,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
+from ffncc.arrays import is_torch
 from ffncc.errors import InputError
 
 _CUDA_DEVICES = (2, 13)  # DLPack's codes for device memory and managed memory
@@ -116,21 +117,18 @@ class CuPy:
         return y.astype(x.dtype) if x.dtype.kind == "f" else y
 
     def selecting(self, tensor: Any) -> AbstractContextManager[Any]:
-        return tensor.device  # type: ignore[no-any-return]
+        device: AbstractContextManager[Any] = tensor.device
+        return device
 
     def stream(self, device: int) -> int:
-        return int(self.cupy.cuda.get_current_stream(device).ptr)
+        return int(self.cupy.cuda.get_current_stream().ptr)
 
     def forgets_captured_memory(self) -> bool:
         return bool(self.cupy.cuda.get_current_stream().is_capturing())
 
 
-def library_of(name: str, tensor: Any) -> Library:
-    if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
-        return Torch(torch)
-    if (cupy := sys.modules.get("cupy")) and isinstance(tensor, cupy.ndarray):
-        return CuPy(cupy)
-    raise InputError(f"{name}: is a {type(tensor).__name__} on a GPU; pass a PyTorch or CuPy tensor")
+def library_of(tensor: Any) -> Library:
+    return Torch(sys.modules["torch"]) if is_torch(tensor) else CuPy(sys.modules["cupy"])
 
 
 class View(NamedTuple):

@@ -81,7 +81,7 @@ _L2_BYTES_PER_CLOCK = 32
 _ROUND_TRIP_CLOCKS = 700  # to L2 and back, under load
 _EPILOGUE_CLOCKS = 0.25  # for each sum
 _UNHIDDEN = 0.25  # The share of the work of other units that the busiest one does not hide.
-_TAIL_COLUMNS = 256  # A warp normalises about so many in one round trip, all passes counted.
+_TAIL_COLUMNS = 384  # A warp normalises about so many in one round trip, all passes counted.
 
 
 def estimate(product: Product, tile: Tile, splits: int, tokens: int, processors: int) -> float:
@@ -103,10 +103,12 @@ def estimate(product: Product, tile: Tile, splits: int, tokens: int, processors:
     lines = ceil_div(packing.lines, tile.lines * splits) * tile.lines
     block = lines * (max(units) + _UNHIDDEN * (sum(units) - max(units)))
     block += _ROUND_TRIP_CLOCKS + tile.rows * live * _EPILOGUE_CLOCKS
+    partial_sums = (splits > 1) * 4 * tile.rows * live / _L2_BYTES_PER_CLOCK
+    block += 2 * partial_sums
     clocks = ceil_div(row_tiles * token_tiles * experts * splits, processors) * block
     if splits > 1:
-        clocks += 3 * _ROUND_TRIP_CLOCKS + (1 + splits) * 4 * tile.rows * live / _L2_BYTES_PER_CLOCK
-    if product.tail:
+        clocks += 3 * _ROUND_TRIP_CLOCKS + (splits - 1) * partial_sums
+    if product.tail_is_usual:
         turns = ceil_div(live, tile.threads // WARP) * ceil_div(packing.width, _TAIL_COLUMNS)
         clocks += turns * _ROUND_TRIP_CLOCKS
     return clocks

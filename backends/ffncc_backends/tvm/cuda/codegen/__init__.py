@@ -1,10 +1,6 @@
 """CUDA source for one step of a plan, built as a TVM function. Architectures from sm_80 on share it."""
 
 import tvm
-from tvm.script import tirx as script
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder
-
 from ffncc_backends.tvm.cuda.codegen import tir
 from ffncc_backends.tvm.cuda.codegen.epilogue import Epilogue
 from ffncc_backends.tvm.cuda.codegen.memory import Frame
@@ -12,8 +8,11 @@ from ffncc_backends.tvm.cuda.codegen.pipeline import Pipeline
 from ffncc_backends.tvm.cuda.codegen.route import Router
 from ffncc_backends.tvm.cuda.codegen.rows import Row
 from ffncc_backends.tvm.cuda.codegen.share import Share
-from ffncc_backends.tvm.cuda.launch import Header, Variant
+from ffncc_backends.tvm.cuda.launch import QUADS_AT_ONCE, Header, Variant
 from ffncc_backends.tvm.cuda.plan import Choice, Formula, pointers
+from tvm.script import tirx as script
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder
 
 _MAX_GRID = 2**31 - 1
 
@@ -58,7 +57,7 @@ def _argument(name: str, dtype: str) -> tir.Expr:
 def _body(frame: Frame, variant: Variant) -> None:
     _clear_counters(frame)
     if isinstance(variant.step, Formula):
-        Row(frame, variant.step, frame.block[0], frame.threads).run()
+        Row(frame, variant.step, frame.block[0], frame.threads, QUADS_AT_ONCE).run()
     elif isinstance(variant.step, Choice):
         Router(frame, variant.step).run()
     else:

@@ -61,7 +61,8 @@ class Epilogue:
             self._leave_unless_last(counters, share.row_tiles)
             warps, warp = frame.threads // WARP, frame.thread // WARP
             with tir.loop(0, (share.live + warps - 1 - warp) // warps) as turn:
-                Row(frame, product.tail, tir.let(share.first_token + turn * warps + warp), WARP).run()
+                token = tir.let(share.first_token + turn * warps + warp)
+                Row(frame, product.tail, token, WARP, _QUADS_IN_FLIGHT).run()
 
     @contextmanager
     def _turns(self) -> Iterator[tuple[Expr, Spots]]:

@@ -95,9 +95,9 @@ class Evaluator:
             if isinstance(node, ir.Combine):
                 self.known[node] = self._combine(node)
         nodes = tuple(node for node in nodes if node not in self.known)
-        for node in (root, *(source for node in nodes for source in node.inputs)):
-            if node in self.formula.sources and node not in self.known:
-                self.known[node] = self.frame.matrix(self.formula.sources[node]).read(self.spots)
+        for leaf in (root, *(source for node in nodes for source in node.inputs)):
+            if leaf in self.formula.sources and leaf not in self.known:
+                self.known[leaf] = self.frame.matrix(self.formula.sources[leaf]).read(self.spots)
         if root in self.known:
             return self.known[root]
 

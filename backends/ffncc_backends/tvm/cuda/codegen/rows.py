@@ -11,7 +11,7 @@ from ffncc_backends.tvm.cuda.codegen import tir
 from ffncc_backends.tvm.cuda.codegen.formula import Evaluator, Statistics
 from ffncc_backends.tvm.cuda.codegen.memory import Frame, Spots
 from ffncc_backends.tvm.cuda.codegen.tir import Expr, Registers
-from ffncc_backends.tvm.cuda.launch import QUAD, QUADS_AT_ONCE
+from ffncc_backends.tvm.cuda.launch import QUAD
 from ffncc_backends.tvm.cuda.plan import Formula, ceil_div
 from ffncc_backends.tvm.cuda.tiles import WARP
 
@@ -22,13 +22,13 @@ Merge = Callable[[Expr, Expr], Expr]
 
 
 class Row:
-    """One token, worked on by a `team` of threads: a warp, or the whole block."""
+    """One token, worked on by a `team` of threads: a warp, or the block. Each holds `at_once` quads."""
 
-    def __init__(self, frame: Frame, formula: Formula, token: Expr, team: int) -> None:
+    def __init__(self, frame: Frame, formula: Formula, token: Expr, team: int, at_once: int) -> None:
         self.frame, self.formula, self.token, self.team = frame, formula, token, team
         self.width = formula.out.width
         quads = ceil_div(self.width, QUAD * team)
-        self.turns = ceil_div(quads, QUADS_AT_ONCE)
+        self.turns = ceil_div(quads, at_once)
         self.quads = ceil_div(quads, self.turns)
         self.statistics: dict[Node, Statistics] = {}
         self.held: dict[Node, Registers] = {}

@@ -18,7 +18,8 @@ class Share:
         self.row_tile, in_band = tir.divide(frame.block[0], frame.header.band)
         self.token_tile = tir.let(frame.block[1] * frame.header.band + in_band)
         self.first_token = tir.let(self.token_tile * tile.tokens)
-        self.expert, self.split = (frame.block[2], 0) if product.choice else (0, frame.block[2])
+        self.expert: Expr = frame.block[2] if product.choice else 0
+        self.split: Expr = 0 if product.choice else frame.block[2]
         tokens = frame.header.tokens
         if product.choice:
             tokens = tir.loaded("global", frame.counter(self.expert), "int32")

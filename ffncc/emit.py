@@ -1,0 +1,185 @@
+"""A CUDA block as a folder of source, which a machine without TVM can build, check, tune and call."""
+
+import dataclasses
+import io
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ffncc
+import ffncc_backends.tvm
+from ffncc import compiler
+from ffncc.check import Reference
+from ffncc.compiled import Compiled
+from ffncc.errors import AccuracyError, InputError
+from ffncc.files import atomic_write
+from ffncc.ir import Activation, Array, Format, Graph, Node, Quantize, Weight
+from ffncc.ir.record import from_record, to_record
+from ffncc.ir.weights import FLOAT_DTYPES
+from ffncc.options import Options
+from ffncc.report import Report
+from ffncc.tuning import recall
+from ffncc_backends.tvm.cuda import driver
+from ffncc_backends.tvm.cuda.kernel import CudaKernel
+from ffncc_backends.tvm.cuda.launch import Variant
+from ffncc_backends.tvm.cuda.plan import Plan
+
+MANIFEST, WEIGHTS, PROGRAM = "block.json", "weights.npz", "ffncc.pyz"
+
+# The most shared memory that a thread block may have, from CUDA's table of compute capabilities.
+_SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_LEAST_SHARED_KB = 99
+_DTYPES = {str(dtype): dtype for dtype in FLOAT_DTYPES}
+
+
+def emit(graph: Graph, folder: Path, options: Options) -> list[Path]:
+    """Write the block, and the program that runs it."""
+    return [*write_block(graph, folder, options), write_program(folder)]
+
+
+def write_block(graph: Graph, folder: Path, options: Options, with_weights: bool = True) -> list[Path]:
+    """Every candidate kernel for `options.arch`. A block that has no weights is read with random ones."""
+    if options.backend != "tvm" or options.tune:
+        raise InputError(
+            "--emit builds nothing, so leave out --backend and --tune; tune on the GPU's machine"
+        )
+    shared_limit = _shared_limit(options.arch)
+    planned, _, report = compiler.build_checked(graph, options, compiler.interpret, portable=True)
+    from ffncc_backends.tvm.cuda.codegen import generate  # The one use of TVM.
+
+    plan = Plan(planned.graph)
+    files = {f"{v.name}.cu": generate(v).encode() for v in Variant.every(plan, shared_limit)}
+    if with_weights:
+        np.savez(archive := io.BytesIO(), *(_bits(weight.values) for weight in planned.graph.weights))
+        files[WEIGHTS] = archive.getvalue()
+    manifest = {
+        "version": ffncc.__version__,
+        "shared_limit": shared_limit,
+        "random_weights": not with_weights,
+        "weight_names": [weight.name for weight in planned.graph.weights],
+        "graph": plan.record,
+        "report": dataclasses.replace(report, error=None, schedule={}).to_dict(),
+    }
+    files[MANIFEST] = json.dumps(manifest, indent=1).encode()
+    return [_write(folder / name, content) for name, content in files.items()]
+
+
+def write_program(folder: Path) -> Path:
+    """ffncc's own source as one archive, which Python can import from, or run to start the race."""
+    with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as program:
+        program.writestr("__main__.py", "from ffncc.bench.gpu import main\n\nraise SystemExit(main())\n")
+        program.writestr("ffncc_backends/__init__.py", "")
+        for package in (ffncc, ffncc_backends.tvm):
+            root = Path(package.__path__[0])
+            for file in sorted(root.rglob("*.py")):
+                inside = Path(*package.__name__.split("."), file.relative_to(root))
+                program.writestr(inside.as_posix(), file.read_bytes())
+    return _write(folder / PROGRAM, archive.getvalue())
+
+
+def load(folder: str | os.PathLike[str]) -> Compiled:
+    """Build an emitted block for the current GPU, and check it."""
+    return Emitted(Path(folder)).compile()
+
+
+class Emitted:
+    """A folder that `write_block` wrote. Its kernels are code, so take one only from whom you trust."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with _reading(folder / MANIFEST) as path:
+            manifest = json.loads(path.read_bytes())
+            version, record, names = manifest["version"], manifest["graph"], manifest["weight_names"]
+            self.shared_limit, self.report = manifest["shared_limit"], Report.from_dict(manifest["report"])
+        if version != ffncc.__version__:
+            raise InputError(f"{path}: is from ffncc {version!r}; import ffncc from the {PROGRAM} beside it")
+        arrays = (
+            self._draw(record["weights"]) if manifest["random_weights"] else self._read(record["weights"])
+        )
+        formats = (entry["format"] and Format(**entry["format"]["format"]) for entry in record["weights"])
+        self.graph = from_record(record, list(map(Weight, names, arrays, formats)), self.report.name)
+        self.exact = _exact(self.graph.expanded())
+
+    def compile(self) -> Compiled:
+        gpu = driver.current_gpu()
+        kernel = CudaKernel(self.graph, gpu, self._source, self.shared_limit)
+        recall(kernel)
+        kernel.load()
+        reference, tolerance = Reference(self.exact), self.report.tolerance
+        result = compiler.check(reference, kernel, tolerance)
+        if not result.ok:
+            raise AccuracyError(
+                f"{self.folder}: has an error of {result.error:.2e} on {gpu.name}, "
+                f"past the tolerance of {tolerance:g}"
+            )
+        report = dataclasses.replace(
+            self.report, schedule=kernel.describe(), error=result.error, measured_on=reference.label
+        )
+        return Compiled(kernel, to_record(self.graph), report, Options(target="cuda", tolerance=tolerance))
+
+    def _source(self, variant: Variant) -> str:
+        with _reading(self.folder / f"{variant.name}.cu") as path:
+            return path.read_text(encoding="utf-8")
+
+    def _read(self, entries: list[dict[str, Any]]) -> list[Array]:
+        with _reading(self.folder / WEIGHTS) as path, np.load(path) as archive:
+            arrays = zip(archive.values(), entries, strict=True)
+            return [bits.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"]) for bits, entry in arrays]
+
+    def _draw(self, entries: list[dict[str, Any]]) -> Iterator[Array]:
+        rng = np.random.default_rng(0)
+        for entry in entries:
+            values = rng.standard_normal(entry["shape"], np.float32)
+            values *= entry["shape"][-1] ** -0.5 if values.ndim > 1 else 0.5
+            yield values.astype(_DTYPES[entry["dtype"]], copy=False)
+
+
+def _exact(graph: Graph) -> Graph:
+    """With the same weights, but nothing else rounded or approximated."""
+    exact: dict[Node, Node] = {}
+    for node in graph.nodes:
+        rebuilt = node.with_inputs(exact.__getitem__)
+        if isinstance(rebuilt, Activation):
+            rebuilt = dataclasses.replace(rebuilt, form=None)
+        exact[node] = rebuilt.x if isinstance(rebuilt, Quantize) else rebuilt
+    return Graph(exact[graph.output], graph.name)
+
+
+def _shared_limit(arch: str | None) -> int:
+    """Without an architecture, the tiles for any GPU are kept."""
+    if arch is None:
+        return max(_SHARED_KB.values()) << 10
+    found = re.fullmatch(r"sm_(\d{2,3})a?", arch.lower())
+    if not found or int(found[1]) < driver.OLDEST_ARCH:
+        raise InputError(f"arch is {arch!r}; set it to sm_{driver.OLDEST_ARCH} or later, such as sm_90")
+    return _SHARED_KB.get(int(found[1]), _LEAST_SHARED_KB) << 10
+
+
+def _bits(values: Array) -> Array:
+    """NumPy's files have no bfloat16."""
+    return values.view(f"u{values.itemsize}")
+
+
+def _write(path: Path, content: bytes) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path.parent}: cannot make this folder: {error.strerror}") from error
+    with atomic_write(path) as file:
+        file.write(content)
+    return path
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path}: is missing or damaged ({error}); write it again with --emit") from error

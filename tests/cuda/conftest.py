@@ -1,0 +1,51 @@
+import pytest
+
+import ffncc
+from ffncc_backends.tvm.cuda import driver
+from ffncc_backends.tvm.cuda.kernel import CudaKernel
+from tests.cuda import stand_ins
+from tests.cuda.graphs import lowered
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    from tests.cuda.emulator import Emulator
+
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def emulated(emulator):
+    """The emulated GPU. A bank conflict or a written guard zone fails the test that caused it."""
+    controls = emulator.controls
+    before = controls.count_bank_conflicts(), controls.count_broken_guards()
+    controls.set_backwards(0)
+    yield emulator.gpu()
+    assert (controls.count_bank_conflicts(), controls.count_broken_guards()) == before
+
+
+@pytest.fixture
+def real():
+    try:
+        return driver.current_gpu()
+    except ffncc.UnsupportedError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def build(gpu):
+    from ffncc_backends.tvm.cuda.codegen import generate
+
+    return lambda graph, precision=None: CudaKernel(lowered(graph, precision), gpu, generate)
+
+
+@pytest.fixture
+def installed(monkeypatch, emulated):
+    """`ffncc.compile(..., target="cuda")` finds the emulated GPU."""
+    stand_ins.install(monkeypatch, emulated)
+    return emulated

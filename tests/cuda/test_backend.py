@@ -1,0 +1,187 @@
+"""`ffncc.compile(..., target="cuda")`, with the emulator as the GPU."""
+
+import dataclasses
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ffncc
+from ffncc import ir
+from ffncc.backend import DeviceKernel, Tunable, Unpackable
+from ffncc.ir import Format, Precision, Weight
+from ffncc.ir.block import Block, Dense
+from ffncc.tuning import recall, tune
+from ffncc_backends.tvm.cuda import driver, tiles
+from ffncc_backends.tvm.cuda.codegen import generate
+from ffncc_backends.tvm.cuda.kernel import TOKENS_AT_ONCE, CudaKernel
+from ffncc_backends.tvm.cuda.launch import Call, Variant
+from ffncc_backends.tvm.cuda.plan import DTYPES, Buffer, Plan, pointers
+from tests.blocks import DENSE_FORMS, make_graph, make_inputs
+from tests.cuda import stand_ins
+from tests.cuda.emulator import H100_SHARED_BYTES
+from tests.cuda.graphs import BFLOAT16, error_of, lowered
+
+
+def test_compile_gives_a_checked_block_and_reports_how_it_runs(installed):
+    graph = make_graph("bert")
+    f = ffncc.compile(graph, target="cuda")
+    assert error_of(f, graph, 11) < 1e-5 and f.report.error < 1e-5
+    assert f.report.schedule["arithmetic"] == "three TF32 products, float32 sums"
+    assert all(isinstance(f.kernel, protocol) for protocol in (DeviceKernel, Tunable, Unpackable))
+
+
+def test_a_loose_tolerance_buys_bfloat16_if_it_is_faster(installed, monkeypatch):
+    monkeypatch.setattr(CudaKernel, "time", lambda kernel, tokens: 1 if kernel.plan.is_rounded else 4)
+    graph = make_graph("bert")
+    f = ffncc.compile(graph, target="cuda", tolerance=1e-2)
+    assert set(f.report.precisions.values()) == {"bfloat16"}
+    assert error_of(f, graph, 11) < 1e-2
+
+
+def test_the_tuner_times_with_events_and_a_later_build_recalls_the_winner(emulated):
+    graph = lowered(make_graph("linear", 24, 9))
+    kernel = CudaKernel(graph, emulated, generate)
+    assert kernel.time(3) == pytest.approx(1e-3)  # The emulator's clock ticks once for each launch.
+    winner = (kernel.schedule(8)["tile_1"] + 1) % 3
+
+    def timer(tokens):
+        return 1 if kernel.schedule(tokens)["tile_1"] == winner else 2
+
+    tune(kernel, 1000, lambda count: error_of(kernel, graph, count) < 1e-5, tokens=3, timer=timer)
+    later = CudaKernel(graph, emulated, generate)
+    recall(later)
+    assert later.schedule(8)["tile_1"] == winner
+
+
+def test_a_tile_that_the_gpu_cannot_hold_is_never_offered(emulator):
+    small = emulator.gpu(shared_limit=99 << 10, capability=(8, 6))
+    kernel = CudaKernel(lowered(make_graph("linear"), BFLOAT16), small, generate)
+    before, largest = kernel.schedule(8192), len(tiles.ROUNDED_TILES) - 1
+    assert kernel.choices(8192)["tile_1"] == list(range(largest))
+    with pytest.raises(ffncc.UnsupportedError):
+        kernel.set_schedule(8192, before | {"tile_1": largest})
+    assert kernel.schedule(8192) == before
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ir.BFLOAT16])
+@pytest.mark.parametrize("precision", [None, BFLOAT16], ids=str)
+def test_weights_come_back_to_the_bit(emulated, dtype, precision):
+    graph = lowered(make_graph("gpt_oss", 21, 70, dtype=dtype), precision)
+    for found, weight in zip(CudaKernel(graph, emulated, generate).unpack(), graph.weights, strict=True):
+        assert (found.name, found.format, found.values.dtype) == (
+            weight.name,
+            weight.format,
+            weight.values.dtype,
+        )
+        np.testing.assert_array_equal(found.values, weight.values)
+
+
+def test_a_block_keeps_no_matrix_on_the_host_and_frees_the_device_even_during_a_capture(emulator, emulated):
+    gc.collect()
+    before, graph = emulator.controls.count_allocations(), lowered(make_graph("bare", 37, 301))
+    kernel, inputs, matrix = (
+        CudaKernel(graph, emulated, generate),
+        make_inputs(graph, 1),
+        weakref.ref(graph.weights[0]),
+    )
+    del graph
+    gc.collect()
+    kernel(*inputs)
+    assert matrix() is None and emulator.controls.count_allocations() == before + 2
+    del kernel
+    stand_ins.capture(emulator, gc.collect)
+    assert emulator.controls.count_allocations() == before
+
+
+def test_calls_from_several_threads_do_not_mix(emulated):
+    graph = make_graph("bert")
+    kernel = CudaKernel(lowered(graph), emulated, generate)
+    kernel(*make_inputs(graph, 1))
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(lambda tokens: error_of(kernel, graph, tokens), range(1, 9))) < 1e-5
+
+
+def default_call(plan, tokens, dtype, processors=132):
+    tiling = {}
+    for place, step in plan.products.items():
+        offered = tiles.candidates(step, H100_SHARED_BYTES)
+        tile = offered[tiles.best_tile(step, offered, tokens, processors)]
+        tiling[place] = tile, tiles.best_splits(step, tile, tokens, processors)
+    weights = {
+        memory: 0 for step in plan.steps for memory in pointers(step) if not isinstance(memory, Buffer)
+    }
+    return Call(plan, tiling, weights, tokens, (dtype, dtype))
+
+
+@pytest.mark.parametrize("form", DENSE_FORMS)
+def test_a_dense_block_takes_at_most_three_launches(form):
+    for precision in (None, BFLOAT16):
+        for width in (24, 37):
+            plan = Plan(lowered(make_graph(form, width), precision))
+            assert all(len(default_call(plan, 5, dtype).launches) <= 3 for dtype in DTYPES)
+
+
+@pytest.mark.parametrize("precision", [None, BFLOAT16], ids=str)
+def test_default_schedules_fill_a_large_gpu_at_any_token_count_within_the_grid_limits(precision):
+    plan = Plan(lowered(make_graph("llama", 1024, 4096), precision))
+    for tokens in (1, 8, 32, 128, 1024, TOKENS_AT_ONCE):
+        for launch in default_call(plan, tokens, "float32").launches[1:]:
+            assert np.prod(launch.shape[:3]) >= 0.9 * 132, (tokens, launch.variant.name)
+            assert max(launch.shape[1:3]) < 65536
+
+
+def test_names_from_a_users_file_never_reach_the_source():
+    name = '*/ #include "secret"'
+    graph = Block(3, Dense(Weight(name, np.ones((3, 3), np.float32)))).graph(name)
+    for variant in Variant.every(Plan(lowered(graph)), 64 << 10):
+        assert "secret" not in generate(variant)
+
+
+@pytest.mark.parametrize("format", [Format("int8", 8), Format("bfloat16x2")], ids=str)
+def test_other_number_formats_are_refused_by_name(format):
+    with pytest.raises(ffncc.UnsupportedError, match=f"no kernels for {format}"):
+        Plan(lowered(make_graph("bare"), Precision(format, format)))
+
+
+def test_too_many_experts_are_refused():
+    graph = make_graph("mixtral", 2, 2)
+    route = next(node for node in graph.nodes if isinstance(node, ir.Route))
+    x = ir.Input("x", 1025)
+    rows = ir.Dispatch(x, dataclasses.replace(route, logits=x))
+    with pytest.raises(ffncc.UnsupportedError, match="up to 1024 experts"):
+        Plan(ir.Graph(ir.Combine(rows)))
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "status", "nvcc", "message"),
+    [
+        (False, 0, "nvcc", "here: no NVIDIA driver is installed [^,]*\\. To"),
+        (True, 100, "nvcc", "here: the NVIDIA driver finds no GPU\\. To"),
+        (True, 0, None, "here: nvcc, .* is not on the PATH\\. To"),
+        (False, 0, None, "no NVIDIA driver .*, and nvcc"),
+    ],
+)
+def test_the_error_says_what_is_missing(emulator, monkeypatch, request, has_driver, status, nvcc, message):
+    monkeypatch.setattr(driver, "LIBRARY", emulator.path if has_driver else f"{emulator.path}.missing")
+    monkeypatch.setattr(driver, "find_nvcc", lambda: nvcc)
+    monkeypatch.setattr(driver, "_tools", driver._tools.__wrapped__)
+    emulator.controls.set_start_status(status)
+    request.addfinalizer(lambda: emulator.controls.set_start_status(0))
+    with pytest.raises(ffncc.UnsupportedError, match=message):
+        ffncc.compile(make_graph("bare"), target="cuda")
+
+
+def test_the_current_gpu_is_found_through_the_driver_and_made_once(emulator, emulated, monkeypatch):
+    monkeypatch.setattr(driver, "_tools", lambda: (emulator.driver, emulator.compile))
+    assert driver.current_gpu() is driver.current_gpu()
+    assert (driver.current_gpu().name, driver.current_gpu().arch) == ("Emulator", "sm_90")
+
+
+def test_an_old_gpu_and_a_wrong_arch_are_refused(emulator, installed):
+    with pytest.raises(ffncc.InputError, match="arch is 'sm_80', but Emulator is sm_90"):
+        ffncc.compile(make_graph("bare"), target="cuda", arch="sm_80")
+    with pytest.raises(ffncc.UnsupportedError, match=r"is sm_75; .* needs sm_80 or later"):
+        emulator.gpu(capability=(7, 5))
