@@ -11,6 +11,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def _by_precision(precisions: Mapping[str, str]) -> list[str]:
+    users = {kind: [name for name in precisions if precisions[name] == kind] for kind in precisions.values()}
+    return [f"{', '.join(names)}: {kind}" for kind, names in users.items()]
+
+
 @dataclass(frozen=True)
 class Trial:
     """One plan that the planner considered."""
@@ -24,8 +29,8 @@ class Trial:
 
     @property
     def label(self) -> str:
-        users = {p: [name for name, q in self.precisions.items() if q == p] for p in self.precisions.values()}
-        parts = [f"{', '.join(names)}: {p}" if len(users) > 1 else p for p, names in users.items()]
+        kinds = set(self.precisions.values())
+        parts = _by_precision(self.precisions) if len(kinds) > 1 else [*kinds]
         return "; ".join(parts + [f"GELU {self.gelu}"] * bool(self.gelu))
 
 
@@ -70,7 +75,7 @@ class Report:
             ("backend", f"{self.backend}, for target {self.target}"),
             *(("pass", f"{name}: {'; '.join(changes)}") for name, changes in self.passes.items()),
             *([("gelu", self.gelu)] if self.gelu else []),
-            *(("precision", f"{name}: {precision}") for name, precision in self.precisions.items()),
+            *(("precision", line) for line in _by_precision(self.precisions)),
             *self.schedule.items(),
             *(("tuning", line) for line in self.tuning_table.splitlines()),
             ("error", f"{error} (tolerance {self.tolerance:g})"),

@@ -1,5 +1,6 @@
 """The page's charts: GELU errors, plans, and how few hidden units matter."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from ffncc.report import Trial
 _GELU_REACH = 6  # Every form is x or 0 beyond it, or nearly.
 _CURVE_POINTS, _SAMPLES_PER_POINT = 300, 8
 _SMALLEST_ERROR = 1e-9
+_NUMBER_SIZE = 16  # pixels; a point nearer than this to a numbered one has only its tooltip
 
 
 def gelu_errors(function: str, forms: Sequence[Form], chosen: str | None) -> str:
@@ -40,11 +42,14 @@ def speed_against_error(trials: Sequence[Trial], tolerance: float) -> str:
     parts = list(svg.frame(x, y, "the worst token's relative error", "speed, as a multiple of float32's"))
     parts.append(svg.line([(x(tolerance), svg.TOP), (x(tolerance), svg.BOTTOM)], limit, 2))
     parts.append(svg.text(x(tolerance) - 6, svg.BOTTOM - 8, f"tolerance {tolerance:g}", "end"))
+    numbered: list[tuple[float, float]] = []
     for number, (trial, error) in enumerate(zip(trials, errors, strict=True), 1):
         at = x(error), y(1 / trial.time)
         colour, radius = (chosen, 7) if trial.chosen else (plain, 4)
         parts.append(svg.dot(*at, colour, not trial.measured, trial.label, radius))
-        parts.append(svg.text(at[0] - radius - 3, at[1] - 5, str(number), "end"))
+        if all(math.dist(at, other) > _NUMBER_SIZE for other in numbered):
+            numbered.append(at)
+            parts.append(svg.text(at[0] - radius - 3, at[1] - 5, str(number), "end"))
     for row, entry in enumerate([("chosen", chosen), ("error measured", plain)]):
         parts += svg.legend(row, *entry)
     parts += svg.legend(2, "error estimated", plain, hollow=True)

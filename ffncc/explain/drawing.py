@@ -9,7 +9,7 @@ from ffncc import svg
 from ffncc.ir import Activation, Fused, Graph, Input, MatMul, Node, Norm, Quantize, Route
 from ffncc.ir.text import format_node, value_names
 
-_BOX, _LINE, _PADDING, _GAP, _LANE = 190, 17, 6, 24, 12  # pixels
+_BOX, _LINE, _PADDING, _GAP, _LANE = 190, 17, 6, 28, 12  # pixels
 _LONGEST_LINE = 30
 _ARROW = (
     '<defs><marker id="arrow" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="7" markerHeight="7" '
@@ -41,9 +41,9 @@ def draw(graph: Graph, title: str) -> str:
     long = sorted(
         (edge for edge in edges if edge[1].row - edge[0].row > 1), key=lambda e: e[1].row - e[0].row
     )
-    lanes = {edge: width + place * _LANE for place, edge in enumerate(long)}
+    lanes = {edge: place for place, edge in enumerate(long)}
     names = value_names(graph.nodes)
-    parts = [_ARROW, *(_edge(*edge, floors[edge[0].row], lanes.get(edge)) for edge in edges)]
+    parts = [_ARROW, *(_edge(*edge, floors[edge[0].row], width, lanes.get(edge)) for edge in edges)]
     parts += (part for node, box in boxes.items() for part in _box(node, box, names))
     return svg.image(title, parts, width + len(lanes) * _LANE, floors[-1] + 2)
 
@@ -52,13 +52,15 @@ def _members(node: Node) -> tuple[Node, ...]:
     return node.members if isinstance(node, Fused) else (node,)
 
 
-def _edge(source: _Box, reader: _Box, floor: float, lane: float | None) -> str:
+def _edge(source: _Box, reader: _Box, floor: float, width: float, lane: int | None) -> str:
     if lane is None:
         end = reader.centre + (source.centre - reader.centre) / 5
         path = f"M{source.centre} {source.bottom}V{floor}L{end} {reader.top}"
     else:
-        start, end = source.centre + _BOX * 0.4, reader.centre + _BOX * 0.4
-        path = f"M{start} {source.bottom}V{floor + 7}H{lane}V{reader.top - 13}H{end}V{reader.top}"
+        shift = 3 * (lane % 3)  # Keeps edges that share a row's gap apart.
+        start, end = (box.centre + _BOX * 0.3 + 4 * shift for box in (source, reader))
+        leave, arrive = floor + 10 - shift, reader.top - 16 + shift
+        path = f"M{start} {source.bottom}V{leave}H{width + lane * _LANE}V{arrive}H{end}V{reader.top}"
     return f'<path d="{path}" fill="none" stroke="{svg.INK}" marker-end="url(#arrow)"/>'
 
 

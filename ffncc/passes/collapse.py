@@ -20,7 +20,7 @@ def collapse(node: Node) -> tuple[Node, str] | None:
             pass
         case Bias(Bias(x, first), second):
             total = _float32(f"{first.name}_plus_{second.name}", _wide(first) + _wide(second))
-            return total and (Bias(x, total), f"{first.name} and {second.name} added")
+            return (Bias(x, total), f"{first.name} and {second.name} added") if total else None
         case _:
             return None
     if x.width * node.width >= first.shape[-2] * (x.width + node.width):

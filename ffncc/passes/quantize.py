@@ -24,7 +24,7 @@ class Rounding:
 
 
 def quantize(roundings: Sequence[Rounding]) -> Rule:
-    """Fires at the first node that needs all of a rounding's matmuls, so that they share one rounded input."""
+    """Fires at the first node that needs all of a rounding's matmuls, so that they share one input."""
 
     def rule(node: Node) -> tuple[Node, str] | None:
         exact = {m.w.name: m for m in walk(node) if isinstance(m, MatMul) and precision_of(m) == Precision()}

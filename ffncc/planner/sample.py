@@ -11,7 +11,7 @@ from ffncc.errors import InputError
 from ffncc.ir import Array, Graph
 
 MIN_TOKENS = 128
-MAX_TOKENS = 1024  # Bounds the time to plan, however long the sample.
+MAX_TOKENS = 768  # Bounds the time to plan, however long the sample.
 _EXTREMES = 16  # Of a longer sample, so many of the largest and of the smallest tokens are always kept.
 _CALIBRATION_TOKENS = 96
 

@@ -1,6 +1,6 @@
 """Lines up plans from fastest to safest, and offers those that are measured to hold the tolerance.
 
-The line does not depend on the tolerance, so a looser one can only stop earlier in it, at a faster plan.
+The order of the number formats does not depend on the tolerance, so a looser one can only stop sooner.
 """
 
 import dataclasses
@@ -14,7 +14,8 @@ import numpy as np
 
 from ffncc.backend import find_backend
 from ffncc.check import Reference, token_errors
-from ffncc.ir import Activation, Format, Graph, Precision
+from ffncc.ir import Activation, Array, Format, Graph, Precision
+from ffncc.ir.activations import FORMS
 from ffncc.ir.reference import evaluate, trace
 from ffncc.options import DEFAULT_TOLERANCE, Options
 from ffncc.passes import SIMPLIFY, pipeline
@@ -30,8 +31,10 @@ from ffncc.report import Trial
 BFLOAT16_TOLERANCE = 1e-2
 # Other texts hold worse tokens than the sample does, and more so the shorter it is. A plan's worst sample
 # token, times this, must be within the tolerance. examples/accuracy_table.py tests these figures.
-_MARGINS = {MIN_TOKENS: 1.8, MAX_TOKENS: 1.5}
+_MARGINS = {MIN_TOKENS: 2.0, MAX_TOKENS: 1.6}
 _ESTIMATE_SLACK = 1.25  # An estimate may be this much too high, so such plans are still tried.
+_MOSTLY_UNSPENT = 0.1
+_HARDEST_TOKENS = 32
 _WORTHWHILE = 0.97  # A lossier plan must take at most this share of the time: less is timing noise.
 
 
@@ -81,26 +84,37 @@ class _Search:
         functions = (node.function for node in self.graph.nodes if isinstance(node, Activation))
         self.function = next(filter(forms_of, functions), None)
         self.notes: list[str] = []
+        self.hardest: Array = np.arange(0)
 
     def run(self) -> Iterator[Plan]:
         tolerance = self.options.tolerance
         safest = self._lower(_Candidate())
         if self.options.gelu != "auto" and self.function is None:
             self.notes.append(f"gelu={self.options.gelu} has no effect: the block has no GELU")
-        line = [*self._narrow_candidates(safest[-1].graph), *self._gelu_candidates()]
-        trials = [self._trial(candidate) for candidate in (*line, _Candidate())]
-        margin = float(np.interp(len(self.reference.x), *zip(*_MARGINS.items(), strict=True)))
+        exact = _Candidate()
+        line = [each for base in (*self._frontier(safest[-1].graph), exact) for each in self._variants(base)]
+        trials = [self._trial(candidate) for candidate in line]
+        margin = float(np.interp(len(self.reference.x), list(_MARGINS), list(_MARGINS.values())))
         budget = tolerance / margin if self.sampled else tolerance
-        for place, candidate in enumerate(line):
+        for place, candidate in enumerate(line[:-1]):
             if candidate.error > budget * _ESTIMATE_SLACK:
                 continue
             steps = self._lower(candidate)
-            y = evaluate(steps[-1].graph, self.reference.x, self.reference.residual, np.float32)
-            error = float(token_errors(y, self.reference.exact).max())
+            error = self._measure(steps[-1].graph, budget)
             trials[place] = dataclasses.replace(trials[place], error=error, measured=True)
             if error <= budget:
                 yield self._plan(steps, trials, place)
-        yield self._plan(safest, trials, len(line))
+        yield self._plan(safest, trials, len(line) - 1)
+
+    def _measure(self, lowered: Graph, budget: float) -> float:
+        """The worst token's error. The tokens that were hardest so far go first, and may settle it."""
+        for tokens in filter(len, (self.hardest, np.arange(len(self.reference.x)))):
+            y = evaluate(lowered, *self.reference.inputs(tokens), np.float32)
+            errors = token_errors(y, self.reference.exact[tokens])
+            if errors.max() > budget:
+                break
+        self.hardest = tokens[np.argsort(errors)[-_HARDEST_TOKENS:]]
+        return float(errors.max())
 
     def _lower(self, candidate: _Candidate) -> list[Step]:
         return run_passes(self.graph, pipeline(self.options.gelu, candidate.gelu_budget, candidate.roundings))
@@ -112,7 +126,10 @@ class _Search:
     def _trial(self, candidate: _Candidate) -> Trial:
         rounded = {name: str(r.precision) for r in candidate.roundings for name in r.matrices}
         formats = precisions(self.graph) | rounded
-        return Trial(self._form(candidate.gelu_budget), formats, candidate.time, candidate.error, False)
+        form = self._form(candidate.gelu_budget)
+        return Trial(
+            form, formats, candidate.time, max(candidate.error, FORMS[form].error if form else 0), False
+        )
 
     def _form(self, budget: float) -> str | None:
         if self.function is None:
@@ -123,10 +140,13 @@ class _Search:
         # A runtime with a GELU of its own runs that faster than any form spelt out in small operators.
         return 0 if getattr(self.backend, "OWN_GELU", False) else error
 
-    def _gelu_candidates(self) -> list[_Candidate]:
-        """Float32 matmuls with the cheapest form that the tolerance allows, if that is not the best form."""
+    def _variants(self, candidate: _Candidate) -> list[_Candidate]:
+        """A plan that leaves most of the tolerance unspent is first tried with the GELU that this buys."""
         budget = self._gelu_budget(self.options.tolerance)
-        return [_Candidate(gelu_budget=budget)] if self._form(budget) != self._form(0) else []
+        roomy = candidate.error < self.options.tolerance * _MOSTLY_UNSPENT
+        if roomy and self._form(budget) != self._form(candidate.gelu_budget):
+            return [dataclasses.replace(candidate, gelu_budget=budget), candidate]
+        return [candidate]
 
     def _allowed_precisions(self) -> list[Precision]:
         if self.options.tolerance <= DEFAULT_TOLERANCE:
@@ -144,7 +164,7 @@ class _Search:
             )
         return allowed
 
-    def _narrow_candidates(self, baseline: Graph) -> list[_Candidate]:
+    def _frontier(self, baseline: Graph) -> list[_Candidate]:
         """Of all ways to give each site a precision, those that no other beats in both time and error."""
         allowed = self._allowed_precisions()
         if not allowed or not (sites := find_sites(self.graph)):

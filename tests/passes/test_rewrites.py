@@ -118,7 +118,8 @@ def test_a_matrix_is_narrowed_only_if_even_its_last_value_loses_nothing(odd_one,
 def test_a_gate_and_an_up_share_one_rounded_input_and_other_matmuls_stay_exact():
     rounding = Rounding(("gate", "up"), INT8, np.ones(24, np.float32))
     assert brief(after(make_graph("llama"), quantize([rounding]))) == (
-        "%1 = norm(x, kind=rms, eps=1e-05, norm); %2 = scale(%1, gate.input_scale); %3 = quantize(%2, int8/8); "
+        "%1 = norm(x, kind=rms, eps=1e-05, norm); "
+        "%2 = scale(%1, gate.input_scale); %3 = quantize(%2, int8/8); "
         "%4 = matmul(%3, gate: int8/8); %5 = activation(%4, silu); %6 = matmul(%3, up: int8/8); "
         "%7 = multiply(%5, %6); %8 = matmul(%7, down); y = residual(%8, x)"
     )
