@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ffncc.errors import AccuracyError, Error, InputError, ShapeError, UnsupportedError
+from ffncc.errors import AccuracyError, DeviceError, Error, InputError, ShapeError, UnsupportedError
 
 if TYPE_CHECKING:
     from ffncc.artifact import load_compiled as load_compiled
@@ -25,7 +25,7 @@ _HOMES = {
     "verify": "ffncc.verification",
 }
 
-__all__ = ["AccuracyError", "Error", "InputError", "ShapeError", "UnsupportedError"]
+__all__ = ["AccuracyError", "DeviceError", "Error", "InputError", "ShapeError", "UnsupportedError"]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,3 +19,7 @@ class UnsupportedError(Error):
 
 class AccuracyError(Error):
     """A compiled block is further from float64 than the tolerance allows."""
+
+
+class DeviceError(Error):
+    """A remote device cannot be reached, or went away."""

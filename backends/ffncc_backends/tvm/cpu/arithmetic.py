@@ -73,6 +73,11 @@ class Arithmetic:
     def converts_weights(self) -> bool:
         return self.stored not in (self.operand, f"{self.operand}x2")
 
+    @property
+    def can_skip_zeros(self) -> bool:
+        """Whether each term's weights have cache lines to themselves, and are summed one at a time."""
+        return self.operand == "float32" and self.stored in ("float32", "float16")
+
     def __str__(self) -> str:
         if self.amx:
             count = len(self.products)

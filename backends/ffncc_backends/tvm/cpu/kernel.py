@@ -25,7 +25,9 @@ from ffncc_backends.tvm.cpu.runtime.targets import Target
 class CpuKernel(NativeBlock):
     token_ranges: Sequence[int] = TOKEN_RANGES
 
-    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, threads: int, l2_bytes: int = machine.COMMON_L2_BYTES
+    ) -> None:
         self.record = to_record(graph)
         self.names = [weight.name for weight in graph.weights]
         # Lowered over placeholders, so that keeping the program does not keep the weights.
@@ -36,9 +38,7 @@ class CpuKernel(NativeBlock):
         self.places = [(skeleton.weights.index(weight), place) for weight, place in program.places]
         for index, place in self.places:
             place.pack(graph.weights[index], memory)
-        defaults = schedules.default_schedules(
-            program, machine.l2_bytes() if target.runs_here else machine.COMMON_L2_BYTES
-        )
+        defaults = schedules.default_schedules(program, l2_bytes)
         image = block_image(graph, target)
         scratch = program.shared_scratch, program.thread_scratch
         super().__init__(Build(target, image, memory, graph.d_out, *scratch, defaults), threads)
@@ -46,7 +46,7 @@ class CpuKernel(NativeBlock):
     def describe(self) -> dict[str, str]:
         program = self.program
         lines = {
-            "target": f"{program.target.name}, {self.threads} thread{'s' * (self.threads > 1)}",
+            "target": self.where,
             "arithmetic": "; ".join(
                 dict.fromkeys(str(stage.source.arithmetic) for stage in program.products)
             ),

@@ -4,7 +4,20 @@ import dataclasses
 import math
 
 from ffncc.errors import UnsupportedError
-from ffncc.ir import Fused, Graph, Input, MatMul, Node, Norm, Quantize, Route, Scale, Weight
+from ffncc.ir import (
+    Activation,
+    Fused,
+    Graph,
+    Input,
+    MatMul,
+    Multiply,
+    Node,
+    Norm,
+    Quantize,
+    Route,
+    Scale,
+    Weight,
+)
 from ffncc_backends.tvm.cpu import program as p
 from ffncc_backends.tvm.cpu.arithmetic import AMX_ROWS, AMX_VECTORS, choose_arithmetic, has_vnni, uses_amx
 from ffncc_backends.tvm.cpu.packing import MatrixPlace, Place, VectorPlace
@@ -26,6 +39,15 @@ def lower(graph: Graph, target: Target) -> p.Program:
         if program.shared_scratch <= max(_SCRATCH_BUDGET, program.weight_bytes // 2):
             break
     return program
+
+
+def _follows_relu(node: Node) -> bool:
+    match node:
+        case Activation(function="relu" | "relu2"):
+            return True
+        case Fused(body=source) | Multiply(x=source) | Scale(x=source) | Quantize(x=source):
+            return _follows_relu(source)
+    return False
 
 
 class _Arena:
@@ -102,17 +124,20 @@ class _Lowering:
     def _add_group(self, group: Fused) -> None:
         if group not in self.packed:
             self.stages.append(p.RowStage(group.source, self._packed(group)))
-        source, matrix = self.packed[group], self._matrix(group)
+        source = self.packed[group]
+        skips_zeros = source.arithmetic.can_skip_zeros and _follows_relu(group.source)
         norm = next((node for node in group.epilogue if isinstance(node, Norm)), None)
-        if norm:  # It needs whole rows, and a task has only some columns.
-            self.stages.append(p.ProductStage(group.matmuls, source, matrix, norm.x, self._home(norm.x)))
-            self.stages.append(p.RowStage(group, self._home(group)))
-        elif reader := self._direct_reader(group):
-            self.stages.append(
-                p.ProductStage(group.matmuls, source, matrix, reader.source, self._packed(reader))
-            )
+        sink: p.Sink
+        if not norm and (reader := self._direct_reader(group)):
+            root, sink = reader.source, self._packed(reader)
         else:
-            self.stages.append(p.ProductStage(group.matmuls, source, matrix, group, self._home(group)))
+            root = norm.x if norm else group
+            sink = self._home(root)
+        self.stages.append(
+            p.ProductStage(group.matmuls, source, self._matrix(group), root, sink, skips_zeros)
+        )
+        if norm:  # It needs whole rows, and a task has only some columns.
+            self.stages.append(p.RowStage(group, self._home(group)))
 
     def _direct_reader(self, group: Fused) -> Fused | None:
         """The next matmul, if this one's epilogue can write straight into its packed input."""

@@ -85,6 +85,7 @@ class ProductStage:
     matrix: MatrixPlace
     root: Node
     sink: Sink
+    skips_zeros: bool
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,13 @@ class Tile(NamedTuple):
     spare: Expr
 
 
+def prefetch(base: Expr, offset: Expr) -> None:
+    """Into the L2 cache."""
+    instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(2), T.int32(1))
+
+
 class Prefetcher:
-    """Brings the next weights into the L2 cache, a line from each stream in turn."""
+    """Prefetches the next weights, a line from each stream in turn."""
 
     def __init__(self, tile: Tile, strips: int) -> None:
         self._starts = [
@@ -44,8 +49,7 @@ class Prefetcher:
 
     def fetch(self) -> None:
         """A loop's body must call this a multiple of `STREAMS` times."""
-        address = pointer(self._starts[self._next], self._offset.get())
-        instruction("prefetch", address, T.int32(0), T.int32(2), T.int32(1))
+        prefetch(self._starts[self._next], self._offset.get())
         self._next = (self._next + 1) % STREAMS
         if self._next == 0:
             self._offset.add(self._pace)

@@ -17,7 +17,7 @@ from ffncc_backends.tvm.cpu.runtime.pool import POOL, SPARE_SCRATCH, take_scratc
 from ffncc_backends.tvm.cpu.runtime.targets import Target, host_features
 
 # Long enough for a sleeping thread to be running again.
-_WAKING_SECONDS = 2e-4
+WAKING_SECONDS = 2e-4
 
 Floats = npt.NDArray[np.float32]
 
@@ -65,6 +65,14 @@ class NativeBlock:
         self._record[abi.Block.THREADS] = threads
         self._pool_threads = 1 if self._record[abi.Block.BORROWED] else threads
 
+    @property
+    def runs_here(self) -> bool:
+        return self.build.target.runs_here
+
+    @property
+    def where(self) -> str:
+        return f"{self.build.target.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+
     def borrow_threads(self, parallel: int) -> None:
         """Run on another runtime's threads, through its function with GOMP_parallel's signature.
 
@@ -107,7 +115,7 @@ class NativeBlock:
         """Seconds for one call as a model makes it: the weights in memory only, and the threads awake."""
         self.loaded.function("ffncc_evict", 2)(address_of(self.build.weights), len(self.build.weights))
         self.loaded.function("ffncc_wake", 1)(POOL.address)
-        start = time.perf_counter() + _WAKING_SECONDS
+        start = time.perf_counter() + WAKING_SECONDS
         while time.perf_counter() < start:
             pass
         self(x, residual)

@@ -88,7 +88,7 @@ _CPUID = bytes.fromhex(
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # ecx = 0; xgetbv; ret
 _OSXSAVE_BIT = 27
 _AT_HWCAP = 16
-_REQUEST_TILES = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+REQUEST_TILES = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 def _x86_features() -> frozenset[str]:
@@ -103,7 +103,7 @@ def _x86_features() -> frozenset[str]:
     if cpuid(0, 0)[0] < 7 or not cpuid(1, 0)[2] >> _OSXSAVE_BIT & 1:
         return frozenset()
     state = ctypes.CFUNCTYPE(ctypes.c_uint32)(address_of(code) + len(_CPUID))()
-    if state & TILE_STATE and libc.syscall(*map(ctypes.c_long, _REQUEST_TILES)):
+    if state & TILE_STATE and libc.syscall(*map(ctypes.c_long, REQUEST_TILES)):
         state &= ~TILE_STATE
     return frozenset(
         name
