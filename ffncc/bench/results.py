@@ -144,7 +144,8 @@ class Results:
 
     def _ratio_notes(self, best: bool) -> list[str]:
         rivals = [name for name in self._names if self.roles[name] == "rival"]
-        subjects = {f"Ratio, the fastest of {', '.join(rivals)} over ffncc": rivals} | {
+        fastest = "the fastest of " * (len(rivals) > 1) + ", ".join(rivals)
+        subjects = {f"Ratio, {fastest} over ffncc": rivals} | {
             f"Not in the ratio: {name} over ffncc": [name]
             for name in self._names
             if self.roles[name] == "shown"

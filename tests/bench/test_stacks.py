@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -104,6 +105,14 @@ def test_pytorch_computes_every_form(form):
 
 def test_pytorch_in_bfloat16_really_rounds():
     assert 1e-4 < error_of(pytorch.EagerStack, make_graph("bert"), "bfloat16") < 3e-2
+
+
+def test_each_copy_of_inductors_code_reads_constants_of_its_own():
+    generated = {"_frozen_param0": torch.ones(3)}
+    exec("class Runner:\n def call(self, args): return (_frozen_param0,)", generated)
+    copies = [pytorch._with_own_constants(generated["Runner"]().call)() for _ in range(2)]
+    assert [copy.tolist() for copy in copies] == [[1, 1, 1]] * 2
+    assert len({tensor.data_ptr() for tensor in (*copies, generated["_frozen_param0"])}) == 3
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])

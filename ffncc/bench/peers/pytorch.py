@@ -54,8 +54,6 @@ class CompiledStack(_TorchStack):
     That skips Dynamo's guards, which favours PyTorch.
     """
 
-    prepares_each_layer = True
-
     def __init__(self, graph: Graph, setup: Setup) -> None:
         super().__init__(graph, setup)
         if any(isinstance(node, Route) for node in graph.nodes):
