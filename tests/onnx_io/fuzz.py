@@ -51,7 +51,7 @@ def originals():
     graphs += [with_precision(make_graph("llama", D, 4), precision) for precision in PRECISIONS]
 
     def inline(tensor, piece):
-        tensor.raw_data = piece.array().tobytes()
+        tensor.raw_data = piece.array.tobytes()
 
     models = [make_model(*text, opset=23) for text in texts] + [lower(g, 3).model(inline) for g in graphs]
     return [model.SerializeToString() for model in models]

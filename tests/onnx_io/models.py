@@ -14,6 +14,7 @@ from ffncc_backends import onnx as backend
 PRECISIONS = [
     *backend.precisions(Options(backend="onnx")),
     *(Precision(kind, kind) for kind in (Format("bfloat16"), Format("bfloat16x2"), Format("int16", 16))),
+    Precision(weights=Format("int8", 32)),
     Precision(Format("int8", 7), Format("int8", 7)),
     Precision(Format("int8", 16), Format("int8", 32)),
 ]

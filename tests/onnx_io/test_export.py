@@ -69,6 +69,7 @@ def test_a_rounded_graph_loads_back_to_the_bit(form, precision, path, layout):
     graph = with_precision(make_graph(form, 40, 32), precision)
     storage.write_model(lower(graph, 3), path)
     onnx.checker.check_model(path, full_check=True)
+    assert run_file(path, np.zeros((2, 0, 40), np.float32)).shape == (2, 0, graph.d_out)
     loaded = ffncc.load(path)
     assert to_record(loaded) == to_record(graph)
     assert_same_weights(loaded, graph)
@@ -92,7 +93,7 @@ def test_narrow_weights_stay_narrow(dtype, path, layout):
 def test_a_loose_tolerance_writes_quantized_operators_that_hold_it(path):
     graph = make_graph("bert", 128, 512)
     ffncc.export_onnx(graph, path, tolerance=0.05, sample=make_inputs(graph, 256)[0], rank=2)
-    assert {"MatMulInteger", "DequantizeLinear"} & set(operators(path))
+    assert {"MatMulInteger", "QuantizeLinear"} <= set(operators(path))
     assert path.stat().st_size < 1.5 * graph.parameters
     x, _ = make_inputs(graph, 500, seed=9)
     y = run_file(path, x)

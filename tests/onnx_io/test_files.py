@@ -5,7 +5,7 @@ import os
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import ffncc
 from ffncc.frontends.onnx.lift import MAX_BLOCK_TERMS
@@ -101,6 +101,15 @@ def test_a_bad_file_gets_an_error_that_names_it_and_the_cause(data, message, tmp
     with pytest.raises(ffncc.Error, match=message) as caught:
         ffncc.load(path)
     assert str(path) in str(caught.value)
+
+
+@pytest.mark.parametrize("values", ["text", 1j, True, 3])
+@pytest.mark.parametrize("operator", ["Sub", "Max"])
+def test_a_constant_that_is_no_float_never_gives_a_traceback(operator, values, tmp_path):
+    model = make_model(f"y = MatMul({operator}(x, g), w1)")
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.array([values] * 6), "g"))
+    with pytest.raises(ffncc.Error):
+        ffncc.load(save(model, tmp_path))
 
 
 def test_a_file_past_protobufs_limit_is_refused_unread(tmp_path):

@@ -162,6 +162,22 @@ def test_the_newest_gated_operators_match_onnxs_own_evaluator(op, tmp_path):
     assert worst_error(expected[0], evaluate(ffncc.load(save(model, tmp_path)), X[0])) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        ("ms.GemmFastGelu(x, w1, b1)", "ms.FastGelu(MatMul(x, w1), b1)"),
+        ("ms.BiasSplitGelu(z, both_bias)", "Mul(left, ms.Gelu(right))"),
+        ("ms.BiasAdd(MatMul(x, w1), b1, MatMul(x, w3))", "Sum(MatMul(x, w1), b1, MatMul(x, w3))"),
+        ("Swish(MatMul(x, w1), alpha=1.25)", "ms.QuickGelu(MatMul(x, w1), alpha=1.25)"),
+    ],
+)
+def test_operators_without_a_cpu_kernel_mean_their_plain_forms(fused, plain, tmp_path):
+    start = "z = MatMul(x, both); left, right = Split(Add(z, both_bias), axis=-1, num_outputs=2)"
+    expected = run_file(save(make_model(start, f"a = {plain}", DOWN), tmp_path), X)
+    graph = ffncc.load(save(make_model(start, f"a = {fused}", DOWN, opset=24), tmp_path))
+    assert worst_error(expected[0], evaluate(graph, X[0])) < 1e-5
+
+
 def test_a_local_function_is_read_with_its_callers_attributes(tmp_path):
     model = make_model("n = ms.Mine(x, g, eps=0.25)", AFTER_NORM)
     body = helper.make_node("LayerNormalization", ["p", "q"], ["out"])

@@ -20,6 +20,10 @@ def build(graph: Graph, options: Options) -> Kernel:
 
 
 def precisions(options: Options) -> Sequence[Precision]:
-    """Integer products, which cost a pass over the result for each group, and narrow weights."""
-    products = (Precision(Format("int8", group), Format("int8", group)) for group in (512, 128))
-    return (*products, Precision(weights=Format("int8", 32)), Precision(weights=Format("bfloat16")))
+    """Those that make the file smaller without making ONNX Runtime slower.
+
+    Each group of an integer product costs several passes over its result, so groups are large. Integer
+    weights with float inputs are left out, because the runtime widens them again at every call.
+    """
+    int8 = Format("int8", 512)
+    return Precision(int8, int8), Precision(weights=Format("bfloat16"))

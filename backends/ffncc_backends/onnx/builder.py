@@ -15,39 +15,27 @@ from onnx import helper, numpy_helper
 # ONNX Runtime has run opset 18 since 1.14. A node that needs a later one raises it for its own file.
 BASE_OPSET = 18
 
-# Integer products take unsigned operands about this zero: ONNX Runtime's unsigned by signed
-# kernel saturates on AVX2, and its unsigned by unsigned kernel does not.
-ZERO_POINT = np.uint8(128)
-
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """The part of a weight that one initializer holds. Only a matrix can be `unsigned`."""
+    """The part of a weight that one initializer holds."""
 
     weight: Weight
     part: Literal["values", "scales"] = "values"
     index: tuple[int | slice, ...] = ()
-    unsigned: bool = False  # Transposed and moved to ZERO_POINT, as MatMulInteger takes it.
+    transposed: bool = False
 
-    def _view(self, whole: Array) -> Array:
-        return whole[self.index].view(np.uint8).T if self.unsigned else whole[self.index]
+    def within(self, whole: Array) -> Array:
+        """A view of this piece's place in an array shaped like the weight's part."""
+        return whole[self.index].T if self.transposed else whole[self.index]
 
     @property
-    def layout(self) -> Array:
-        """An array with the initializer's shape and dtype, made without a copy."""
-        return self._view(getattr(self.weight, self.part))
-
-    def array(self, rows: slice = slice(None)) -> Array:
-        values = np.ascontiguousarray(self.layout[rows])
-        return values ^ ZERO_POINT if self.unsigned else values
+    def array(self) -> Array:
+        return self.within(getattr(self.weight, self.part))
 
     def chunks(self) -> Iterator[bytes]:
-        rows = max(1, SLAB_SIZE // self.layout[0].size)
-        return (self.array(slice(row, row + rows)).tobytes() for row in range(0, len(self.layout), rows))
-
-    def restore(self, stored: Array, whole: Array) -> None:
-        """The inverse of `array`: put an initializer's values in their place in `whole`."""
-        self._view(whole)[...] = stored ^ ZERO_POINT if self.unsigned else stored
+        rows = max(1, SLAB_SIZE // self.array[0].size)
+        return (self.array[row : row + rows].tobytes() for row in range(0, len(self.array), rows))
 
 
 @dataclass(frozen=True, eq=False)

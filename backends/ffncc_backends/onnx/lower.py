@@ -41,8 +41,8 @@ class Lowered:
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         for name, piece in self.pieces.items():
-            data_type = helper.np_dtype_to_tensor_dtype(piece.layout.dtype)
-            place(model.graph.initializer.add(name=name, data_type=data_type, dims=piece.layout.shape), piece)
+            data_type = helper.np_dtype_to_tensor_dtype(piece.array.dtype)
+            place(model.graph.initializer.add(name=name, data_type=data_type, dims=piece.array.shape), piece)
         return model
 
 

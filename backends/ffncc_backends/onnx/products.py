@@ -7,7 +7,7 @@ import numpy as np
 
 import onnx
 from ffncc.ir import Format, MatMul, Quantize, Weight
-from ffncc_backends.onnx.builder import ZERO_POINT, Builder, Piece, Value
+from ffncc_backends.onnx.builder import Builder, Piece, Value
 
 _BLOCKED_DEQUANTIZE_OPSET = 21
 
@@ -78,14 +78,18 @@ def int8_product(b: Builder, x: Value, weight: Weight, *expert: int) -> Value:
     assert weight.format
     groups = _Groups(b, weight.shape[-1], weight.format)
     levels, scales = groups.encode(x)
-    integers = groups.join(b.op("QuantizeLinear", levels, 1, ZERO_POINT))
+    # ONNX Runtime's fast kernel takes unsigned rows, and on AVX2 adds pairs of products in 16 bits.
+    # Taken apart, the positive and the negative levels are at most 127, so that no pair saturates.
+    sides = (b.op("QuantizeLinear", side, 1, np.uint8(0)) for side in (levels, b.op("Neg", levels)))
+    both = b.op("Concat", *(b.op("Unsqueeze", groups.join(side), [0]) for side in sides), axis=0)
 
     def term(group: int) -> Value:
         start, stop = group * groups.size, (group + 1) * groups.size
-        rows = b.op("Slice", integers, [start], [stop], [1]) if groups.count > 1 else integers
-        matrix = b.stored(Piece(weight, "values", (*expert, slice(None), slice(start, stop)), unsigned=True))
-        sums = b.to_float(b.op("MatMulInteger", rows, matrix, ZERO_POINT, ZERO_POINT))
+        rows = b.op("Slice", both, [start], [stop], [2]) if groups.count > 1 else both
+        matrix = Piece(weight, "values", (*expert, slice(None), slice(start, stop)), transposed=True)
+        positive, negative = b.ops("Split", 2, b.op("MatMulInteger", rows, b.stored(matrix)), [1, 1])
         weight_scales = b.stored(Piece(weight, "scales", (*expert, slice(None), group)))
-        return sums * weight_scales * b.op("Gather", scales, np.int64(group), axis=1)
+        row_scales = b.op("Gather", scales, np.int64(group), axis=1)
+        return b.to_float(positive - negative) * weight_scales * row_scales
 
-    return reduce(Value.__add__, map(term, range(groups.count)))
+    return b.op("Squeeze", reduce(Value.__add__, map(term, range(groups.count))), [0])

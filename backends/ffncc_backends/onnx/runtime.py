@@ -9,6 +9,7 @@ import ctypes
 import weakref
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 import onnx
@@ -83,7 +84,7 @@ class OnnxKernel(_Session):
         tensors: dict[str, ort.OrtValue] = {}
 
         def lend(tensor: onnx.TensorProto, piece: Piece) -> None:
-            array = piece.array()
+            array = np.ascontiguousarray(piece.array)
             refer_to(tensor, "memory", 0, array.nbytes)
             bits = array.view(f"u{array.itemsize}")  # The runtime does not know NumPy's bfloat16.
             tensors[tensor.name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, tensor.data_type)

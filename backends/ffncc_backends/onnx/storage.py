@@ -31,12 +31,12 @@ def _durable(path: Path) -> Iterator[BinaryIO]:
 
 
 def _inline(tensor: onnx.TensorProto, piece: Piece) -> None:
-    tensor.raw_data = piece.array().tobytes()
+    tensor.raw_data = piece.array.tobytes()
 
 
 def write_model(lowered: Lowered, path: Path) -> None:
     """Write the model, and a data file beside it if the weights do not fit inside."""
-    fits = sum(piece.layout.nbytes for piece in lowered.pieces.values()) <= MAX_INLINE_BYTES
+    fits = sum(piece.array.nbytes for piece in lowered.pieces.values()) <= MAX_INLINE_BYTES
     model = lowered.model(_inline) if fits else _write_data(lowered, path)
     with _durable(path) as file:
         file.write(model.SerializeToString())
@@ -49,10 +49,10 @@ def _write_data(lowered: Lowered, path: Path) -> onnx.ModelProto:
     with _durable(unnamed) as file:
 
         def stream(tensor: onnx.TensorProto, piece: Piece) -> None:
-            if piece.layout.nbytes < _SMALL_BYTES:
+            if piece.array.nbytes < _SMALL_BYTES:
                 _inline(tensor, piece)
                 return
-            extents.append((tensor, file.seek(-file.tell() % _PAGE, os.SEEK_CUR), piece.layout.nbytes))
+            extents.append((tensor, file.seek(-file.tell() % _PAGE, os.SEEK_CUR), piece.array.nbytes))
             for chunk in piece.chunks():
                 file.write(chunk)
                 digest.update(chunk)

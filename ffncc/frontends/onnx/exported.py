@@ -104,6 +104,6 @@ def _filled(blank: Weight, lowered: Lowered, tensors: dict[str, Constant]) -> We
             if piece.part not in parts:
                 like = getattr(blank, piece.part)
                 parts[piece.part] = np.empty(like.shape, like.dtype)
-            piece.restore(stored, parts[piece.part])
+            piece.within(parts[piece.part])[...] = stored
     Weight.checked(blank.name, parts.get("scales", parts["values"]), copy=False)
     return Weight(blank.name, parts["values"], blank.format, parts.get("scales"))
