@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import sys
 import textwrap
 import time
 from collections.abc import Callable
@@ -63,10 +62,11 @@ class Host:
 
 def serve() -> None:
     host = Host()
-    with os.fdopen(os.dup(1), "wb") as replies:
+    with os.fdopen(0, "rb") as requests, os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # Runtimes print, and that must stay out of the replies.
-        while sys.stdin.buffer.peek(1):
-            verb, *arguments = pickle.load(sys.stdin.buffer)
+        while requests.peek(1):
+            verb, *arguments = pickle.load(requests)
+            reply: tuple[str | None, object]
             try:
                 reply = None, getattr(host, verb)(*arguments)
             except Exception as error:

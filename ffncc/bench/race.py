@@ -129,20 +129,18 @@ class _Track:
         )
 
     def cell(self, raced: Graph, tokens: int, graphs: dict[str, Graph], failures: dict[str, str]) -> Cell:
-        count = max(
-            (math.ceil(_VISITS_PER_EXPERT * r.experts / r.width / tokens) for r in _routes(raced)), default=1
-        )
-        batches = [gaussian_inputs(raced, tokens, seed) for seed in range(1, 1 + count)]
+        batches = [gaussian_inputs(raced, tokens, seed + 1) for seed in range(_batch_count(raced, tokens))]
         rows = slice(0, None, math.ceil(tokens / _CHECKED_TOKENS))
-        references = {g: Reference(g, *(array[rows] for array in batches[0])) for g in set(graphs.values())}
+        x, *residual = (array[rows] for array in batches[0])
+        references = {graph: Reference(graph, x, next(iter(residual), None)) for graph in graphs.values()}
         checked = {}
         for name in (name for name in graphs if name not in failures):
             try:
                 outputs = self.workers[name].call("warm_up", batches, rows)
                 self.versions[name], layers, calls = self.workers[name].call("facts")
                 checked[name] = _worst(references[graphs[name]], outputs, self.tolerance), layers, calls
-            except ContenderError as error:
-                failures[name] = str(error)
+            except ContenderError as failure:
+                failures[name] = str(failure)
         entries = {}
         ready = {name: self.workers[name] for name in checked}
         for name, timing in take_turns(ready, self.method.rounds, self.method.turn_seconds).items():
@@ -161,6 +159,11 @@ class _Track:
 
 def _routes(graph: Graph) -> list[Route]:
     return [node for node in graph.nodes if isinstance(node, Route)]
+
+
+def _batch_count(graph: Graph, tokens: int) -> int:
+    visits = max((_VISITS_PER_EXPERT * route.experts / route.width for route in _routes(graph)), default=1)
+    return math.ceil(visits / tokens)
 
 
 def _worst(reference: Reference, outputs: Iterable[Array], tolerance: float) -> tuple[float, bool]:

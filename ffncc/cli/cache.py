@@ -44,12 +44,11 @@ def _describe(kind: cache.Kind) -> list[dict[str, Any]]:
 
     described = []
     for path, status in cache.entries(kind).items():
-        if kind == "builds":
-            label = (build := cache.read_build(path)) and build[0]
-        else:
-            label = (
-                record := read_record(path)
-            ) and f"{record['label']}; tokens {', '.join(record['ranges'])}"
+        label = None
+        if kind == "builds" and (build := cache.read_build(path)):
+            label = build[0]
+        elif kind == "tuning" and (record := read_record(path)):
+            label = f"{record['label']}; tokens {', '.join(record['ranges'])}"
         time = datetime.fromtimestamp(status.st_mtime).isoformat(" ", "minutes")
         described.append({"file": str(path), "bytes": status.st_size, "time": time, "label": label})
     return described

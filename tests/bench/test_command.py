@@ -1,18 +1,20 @@
 """Real races, on blocks so small that their times mean nothing."""
 
 import json
+import re
 from functools import partial
 from xml.etree import ElementTree
 
 import pytest
 
+import ffncc
+from ffncc.bench import studies
 from ffncc.bench.contenders import PEERS, Contender, lineup
 from ffncc.bench.race import Method, race
 from ffncc.bench.stack import Stack
-from ffncc.bench.suite import shape_graph
+from ffncc.bench.suite import SUITE, shape_graph
 from ffncc.cli import main
-
-TINY = ["--shapes", "relu:8x16", "--rounds", "1"]
+from tests.blocks import make_graph
 
 
 def bench(capsys, *arguments):
@@ -70,9 +72,12 @@ def test_a_loose_tolerance_races_beside_our_own_float32(capsys):
 
 
 def test_the_compile_study_times_both_caches_and_both_layers(capsys):
-    runs = bench(capsys, "--study", "compile", "--backend", "numpy", *TINY)["runs"]
-    assert [run["cache"] for run in runs] == ["empty", "warm"]
-    assert all(run["first_seconds"] > 0 and run["next_seconds"] > 0 for run in runs)
+    assert (
+        main(["bench", "--study", "compile", "--backend", "numpy", "--shapes", "relu:8x16", "--markdown"])
+        == 0
+    )
+    rows = re.findall(r"\| relu:8x16 \| (\w+)(?: \| [\d.]+ [mu]?s){2} \|", capsys.readouterr().out)
+    assert rows == ["empty", "warm"]
 
 
 def test_the_memory_study_counts_the_weights_in_its_peak(capsys):
@@ -81,9 +86,33 @@ def test_the_memory_study_counts_the_weights_in_its_peak(capsys):
     assert steps[-1]["peak_bytes"] >= steps[0]["peak_bytes"] > 4 * 3 * 576 * 1536
 
 
-def test_the_threads_study_prints_markdown(capsys):
-    assert main(["bench", "--study", "threads", "--backend", "numpy", "--markdown", *TINY]) == 0
-    assert "| block | tokens | ffncc | ffncc-1-thread | ratio | limit |" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("study", "cells", "others"),
+    [
+        ("threads", [(name, 1024) for name in SUITE], [("ffncc-1-thread", 1)]),
+        ("overhead", [("relu:8x16", 1)], [("ort", None)]),
+        (
+            "experts",
+            [("64-experts", tokens) for tokens in (1, 128, 1024)],
+            [("transformers", None), ("transformers-grouped", None), ("ffncc-dense", None)],
+        ),
+    ],
+)
+def test_each_racing_study_asks_for_its_own_blocks_and_contenders(monkeypatch, study, cells, others):
+    def record(blocks, tokens, contenders, method):
+        assert [(block.args[0], count) for block in blocks for count in tokens] == cells
+        assert [(contender.name, contender.threads) for contender in contenders] == [("ffncc", None), *others]
+        raise ffncc.Error("asked")
+
+    monkeypatch.setattr(studies, "race", record)
+    with pytest.raises(ffncc.Error, match="asked"):
+        studies.STUDIES[study](studies.Request([], [], {}, Method(2, 0)))
+
+
+def test_a_mixtures_dense_equal_does_its_experts_arithmetic():
+    mixture = make_graph("mixtral")
+    router_flops = 2 * 24 * 8
+    assert studies._dense_equal(mixture).flops_per_token == mixture.flops_per_token - router_flops
 
 
 @pytest.mark.parametrize(

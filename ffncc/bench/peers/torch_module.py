@@ -104,19 +104,19 @@ class _Mixture(torch.nn.Module):
         rows = x.flatten(0, -2)
         chosen, shares = _route(self.rule, logits.flatten(0, -2).float(), self.bias)
         y = rows.new_zeros(len(rows), self.width)
-        for expert in chosen.unique().tolist():
+        for expert in torch.unique(chosen).tolist():
             tokens, places = torch.where(chosen == expert)
             y.index_add_(
                 0, tokens, self.experts[expert](rows[tokens]) * shares[tokens, places, None].to(y.dtype)
             )
-        return y.unflatten(0, x.shape[:-1])
+        return y.view(*x.shape[:-1], self.width)
 
 
 def _route(rule: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     scores = logits.sigmoid() if rule.score == "sigmoid" else logits.softmax(-1)
     merit = scores if bias is None else scores + bias
     if rule.groups > 1:
-        runs = merit.unflatten(-1, (rule.groups, -1))
+        runs = merit.view(len(merit), rule.groups, -1)
         best = runs.topk(rule.group_top).values.sum(-1).topk(rule.top_groups).indices
         losers = torch.ones(runs.shape[:2], dtype=torch.bool).scatter(1, best, False)
         merit = runs.masked_fill(losers[..., None], -torch.inf).flatten(1)
