@@ -3,11 +3,12 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import numpy as np
 
-import ffncc
 import onnx
+from ffncc.errors import UnsupportedError
 from ffncc.ir import Graph, Weight
 from ffncc.ir import nodes as n
 from ffncc.ir.record import to_record
@@ -128,7 +129,7 @@ class _Lowering:
                 return self._assignment(node.route).dispatch(value(x))
             case n.Combine(x=x, choice=choice):
                 return self._assignment(choice).combine(value(x), node.width)
-        raise ffncc.UnsupportedError(f"the onnx backend cannot compute with the value of a {node.op}")
+        raise UnsupportedError(f"the onnx backend cannot compute with the value of a {node.op}")
 
 
 def lower(graph: Graph, rank: int, usual_activations: bool | None = None) -> Lowered:
@@ -153,7 +154,7 @@ def lower(graph: Graph, rank: int, usual_activations: bool | None = None) -> Low
         body,
         opset_imports=[helper.make_opsetid("", b.opset)],
         producer_name="ffncc",
-        producer_version=ffncc.__version__,
+        producer_version=version("ffncc"),
     )
     origin = {
         "graph": to_record(graph),
