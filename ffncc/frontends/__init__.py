@@ -19,13 +19,22 @@ if TYPE_CHECKING:
     from ffncc.frontends.checkpoint import Checkpoint
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
-Kind = Literal["spec", "onnx", "folder", "hub"]
+Kind = Literal["spec", "onnx", "artifact", "folder", "hub"]
 
-_SUFFIXES: dict[str, Kind] = {".yaml": "spec", ".yml": "spec", ".json": "spec", ".onnx": "onnx"}
-_SOURCES = "a spec (.yaml, .yml, .json or a mapping), an .onnx file, a checkpoint's folder or a hub id"
+_SUFFIXES: dict[str, Kind] = {
+    ".yaml": "spec",
+    ".yml": "spec",
+    ".json": "spec",
+    ".onnx": "onnx",
+    ".ffn": "artifact",
+}
+_SOURCES = (
+    "a spec (.yaml, .yml, .json or a mapping), an .onnx or .ffn file, a checkpoint's folder or a hub id"
+)
 _OPTIONS = {
     "spec": ("a spec", ()),
     "onnx": ("an ONNX file", ("layer",)),
+    "artifact": ("a saved block", ()),
     "folder": ("a local folder", ("layer", "stack")),
     "hub": ("a hub model", ("layer", "stack", "revision")),
 }
@@ -39,7 +48,12 @@ def load(
     `layer` counts from 0. `stack` picks the encoder, the decoder or a tower. `revision` is a branch,
     tag or commit on the hub. The graph holds its own copy of the weights.
     """
-    if source_kind(source, layer, stack, revision) == "onnx":
+    kind = source_kind(source, layer, stack, revision)
+    if kind == "artifact":
+        from ffncc.artifact.graph import load_graph
+
+        return load_graph(as_path(source))
+    if kind == "onnx":
         from ffncc.frontends.onnx import load_onnx
 
         return load_onnx(as_path(source), layer)
@@ -51,8 +65,8 @@ def open_block(
 ) -> "Blueprint":
     """What `load` would build, checked but with no weight read yet, for a caller that wants only a part."""
     kind = source_kind(source, layer, stack, revision)
-    if kind == "onnx":
-        raise InputError(f"{source}: an ONNX file cannot be read in parts; use ffncc.load")
+    if kind in ("onnx", "artifact"):
+        raise InputError(f"{source}: {_OPTIONS[kind][0]} cannot be read in parts; use ffncc.load")
     if kind == "spec":
         from ffncc.frontends.spec import read_spec
 
@@ -105,8 +119,6 @@ def _kind_of_name(source: Source) -> Kind:
         raise InputError(
             f"{source}: weights alone are not a block; give their checkpoint's folder, or a spec"
         )
-    if suffix == ".ffn":
-        raise InputError(f"{source}: is a compiled block; open it with ffncc.load_compiled or `ffncc run`")
     if os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{source}: is not a kind of file that ffncc reads; give {_SOURCES}")
     if isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):

@@ -59,7 +59,7 @@ def is_inside(folder: Path, path: Path) -> bool:
 @contextmanager
 def reading(path: Path, kind: str, *faults: type[Exception]) -> Iterator[None]:
     """Turn the failures of reading `path` as `kind` into an error that names it."""
-    damage = (ValueError, OverflowError, *faults)
+    damage: tuple[type[Exception], ...] = (ValueError, OverflowError, *faults)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{path} is not a regular file; expected {kind}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ffncc.errors import UnsupportedError
-from ffncc.frontends import Source, as_path, open_block, open_checkpoint, source_kind
+from ffncc.frontends import Source, as_path, load, open_block, open_checkpoint, source_kind
 from ffncc.ir import Activation, Graph, Input, Multiply, Norm, Residual, Scale
 
 
@@ -30,6 +30,8 @@ def list_blocks(
     kind = source_kind(source, None, stack, revision)
     if kind == "spec":
         return [_entry(None, None, open_block(source).outline)], []
+    if kind == "artifact":
+        return [_entry(None, None, load(source).expanded())], []
     if kind == "onnx":
         from ffncc.frontends.onnx import find_blocks
 
@@ -55,7 +57,7 @@ def _entry(stack: str | None, layer: int | None, graph: Graph) -> Entry:
         layer,
         _form(graph),
         next((node.function for node in graph.nodes if isinstance(node, Activation)), "identity"),
-        isinstance(down.x, Multiply),
+        any(isinstance(node, Multiply) and node.route is route for node in graph.nodes),
         graph.d_model,
         down.x.width,
         route.experts if route else None,

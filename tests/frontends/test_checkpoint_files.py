@@ -248,6 +248,11 @@ def test_where_there_is_no_choice_none_is_asked_for(tiny, tmp_path):
     assert numbers(ffncc.load(tmp_path)) == numbers(ffncc.load(tiny("t5")[1], np.int64(0), "encoder"))
 
 
+def test_a_tower_also_goes_by_its_modules_name(tiny):
+    _, folder = tiny("clip")
+    assert numbers(ffncc.load(folder, 0, "vision_model")) == numbers(ffncc.load(folder, 0, "vision"))
+
+
 def test_a_config_without_a_depth_takes_it_from_the_tensors(edited):
     with pytest.raises(ffncc.InputError, match="from 0 to 1"):
         ffncc.load(edited("llama", num_hidden_layers=None), 2)

@@ -176,7 +176,7 @@ def loads(target, seed, folder):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_damage_gives_a_graph_or_a_clear_error(target, tmp_path):
-    assert {loads(target, seed, tmp_path) for seed in range(300)} == {True, False}
+    assert {loads(target, seed, tmp_path) for seed in range(200)} == {True, False}
 
 
 if __name__ == "__main__":

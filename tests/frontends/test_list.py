@@ -45,6 +45,11 @@ def test_an_onnx_file_is_listed(capsys, tmp_path):
     assert rows(capsys, tmp_path / "block.onnx") == ["- 0 24 -> 40 gelu post LayerNorm, residual 2,032"]
 
 
+def test_a_saved_block_is_listed(capsys, tmp_path):
+    ffncc.compile(make_graph("llama")).save(tmp_path / "block.ffn")
+    assert rows(capsys, tmp_path / "block.ffn") == ["- - 24 -> 40 gated silu pre RMSNorm, residual 2,904"]
+
+
 def test_json_has_a_record_for_each_block(capsys, tiny):
     assert main(["list", str(tiny("bart")[1]), "--stack", "decoder", "--json"]) == 0
     sizes = {"d_model": 24, "d_ff": 40, "experts": None, "top_k": None, "parameters": 2032}

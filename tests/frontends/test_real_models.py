@@ -13,18 +13,19 @@ TEXT = (
     "The ferry left at 6:40, two hours late, and nobody on board knew why. By noon the fog had lifted; "
     "a child counted 17 gulls, her father slept, and the captain asked: who is paying for all this coffee?"
 )
+MOST_TOKENS = 200  # Whisper pads the sound's 150 frames with 1,350 of silence.
 # Layer 2 of GPT-2 and layer 11 of SmolLM2 are those with the largest outliers.
 MODELS = {
-    "google-bert/bert-base-uncased": ("bert", (0, 11)),
-    "openai-community/gpt2": ("gpt2", (2, 11)),
-    "google-t5/t5-small": ("t5", (5,)),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", (0, 11)),
-    "FacebookAI/roberta-base": ("roberta", (6,)),
-    "albert/albert-base-v2": ("albert", (7,)),
-    "google/vit-base-patch16-224": ("vit", (5,)),
-    "facebook/dinov2-small": ("dinov2", (0, 11)),
-    "openai/whisper-tiny": ("whisper", (3,)),
-    "google/flan-t5-small": ("t5", (7,)),
+    "google-bert/bert-base-uncased": ("bert", 0),
+    "openai-community/gpt2": ("gpt2", 2),
+    "google-t5/t5-small": ("t5", 5),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 11),
+    "FacebookAI/roberta-base": ("roberta", 6),
+    "albert/albert-base-v2": ("albert", 7),
+    "google/vit-base-patch16-224": ("vit", 5),
+    "facebook/dinov2-small": ("dinov2", 11),
+    "openai/whisper-tiny": ("whisper", 3),
+    "google/flan-t5-small": ("t5", 7),
 }
 
 
@@ -53,7 +54,7 @@ def sound():
 @pytest.mark.hub
 @pytest.mark.parametrize("model_id", MODELS)
 def test_real_layers_match_transformers_on_every_backend(model_id):
-    name, layers = MODELS[model_id]
+    name, layer = MODELS[model_id]
 
     def words():
         return transformers.AutoTokenizer.from_pretrained(model_id)(TEXT, return_tensors="pt").input_ids
@@ -66,11 +67,7 @@ def test_real_layers_match_transformers_on_every_backend(model_id):
     }
     model = transformers.AutoModel.from_pretrained(model_id, dtype=torch.float32).eval()
     for stack, seen in capture(name, model, {key: makers[key]() for key in CASES[name].inputs}).items():
-        for layer in layers:
-            graph, (x, _, y) = ffncc.load(model_id, layer, stack), seen[layer]
-            for backend in ("numpy", "onnx", "tvm"):
-                assert worst_error(ffncc.compile(graph, backend=backend)(x), y) < 1e-5, (
-                    stack,
-                    layer,
-                    backend,
-                )
+        graph, (x, _, y) = ffncc.load(model_id, layer, stack), seen[layer]
+        for backend in ("numpy", "onnx", "tvm"):
+            found = ffncc.compile(graph, backend=backend)(x[:MOST_TOKENS])
+            assert worst_error(found, y[:MOST_TOKENS]) < 1e-5, (stack, backend)

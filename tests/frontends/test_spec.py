@@ -254,7 +254,7 @@ def test_weights_that_cannot_fit_in_memory_are_refused_before_any_is_made(monkey
         ("./absent", {}, "no such file or folder"),
         (Path("absent"), {}, "no such file or folder"),
         ("model.safetensors", {}, "weights alone are not a block"),
-        ("block.ffn", {}, "load_compiled"),
+        ("block.ffn", {"layer": 0}, "a saved block has no layer"),
         (__file__, {}, "not a kind of file that ffncc reads"),
         ("a\0.yaml", {}, "a\0.yaml"),
         ("", {}, "the source is ''"),

@@ -79,7 +79,8 @@ class Checkpoint:
         stacks = self.stacks
         if name is None and len(stacks) > 1:
             raise InputError(f"has more than one stack; set stack to one of: {', '.join(stacks)}")
-        stack = next(iter(stacks.values())) if name is None else stacks.get(name)
+        by_path = {stack.prefix: stack for stack in stacks.values()}
+        stack = next(iter(stacks.values())) if name is None else stacks.get(name, by_path.get(name))
         if stack is None:
             raise InputError(f"has no stack {name!r}; {suggest(name, stacks)}")
         return stack
