@@ -26,4 +26,5 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
         for weight in weights:
             if not all(np.isfinite(weight.dense(np.float32, slab)).all() for slab in weight.slabs()):
                 raise ValueError(f"{weight.name} is not finite")
-        return from_record(header["graph"], weights, os.fspath(path)).expanded()
+        graph = from_record(header["graph"], weights, os.fspath(path))
+        return graph.expanded()

@@ -47,8 +47,8 @@ def load_compiled(path: str | os.PathLike[str], threads: int | None = None) -> C
         if entry is None:
             native = find_target("native").name
             raise UnsupportedError(
-                f"{path}: holds code for {', '.join(entry['target'] for entry in builds)}, which this CPU does "
-                f"not run; rebuild it with `ffncc compile {path} --target {native} -o NEW.ffn`"
+                f"{path}: holds code for {', '.join(entry['target'] for entry in builds)}, which this "
+                f"CPU does not run; rebuild it with `ffncc compile {path} --target {native} -o NEW.ffn`"
             )
         kernel = SavedKernel(file, entry, report.d_out, options.threads or allowed_threads())
         probes = _stored_probes(file)

@@ -26,7 +26,7 @@ _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 def export_c(
     compiled: Compiled, folder: str | os.PathLike[str], name: str = "ffn", also: Sequence[str] = ()
 ) -> list[Path]:
-    """Writes lib`name`.so and `name`.h. `name` also starts every C name, so libraries can be linked together."""
+    """Writes lib`name`.so and `name`.h. `name` also starts every C name in them."""
     if not re.fullmatch(r"(?!host$)[a-z][a-z0-9_]{0,39}", name):
         raise InputError(
             f"name is {name!r}; use up to 40 lower-case letters, digits and _, a letter first, not 'host'"

@@ -1,6 +1,8 @@
 """A graph as plain JSON data, apart from its weights' values: for cache keys and saved blocks."""
 
 import dataclasses
+import functools
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,10 +50,38 @@ def to_record(graph: Graph) -> Record:
     return {"nodes": nodes, "weights": described}
 
 
+@functools.cache
+def _field_types(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    arguments = typing.get_args(hint)
+    if typing.get_origin(hint) is typing.Literal:
+        return value in arguments
+    if typing.get_origin(hint) is tuple:
+        return isinstance(value, tuple) and all(_conforms(item, arguments[0]) for item in value)
+    if arguments:
+        return any(_conforms(value, option) for option in arguments)
+    return isinstance(value, int | float if hint is float else hint)
+
+
+def _made(kind: Any, fields: dict[str, Any]) -> Any:
+    """A record may come from a file, and constructors check values but trust types."""
+    for name, value in fields.items():
+        if not _conforms(value, _field_types(kind)[name]):
+            raise TypeError(f"{kind.__name__}.{name} cannot be {value!r}")
+    return kind(**fields)
+
+
 def described_weights(record: Record) -> list[tuple[tuple[int, ...], str, Format | None]]:
     """Each weight's shape, dtype and format."""
     return [
-        (tuple(entry["shape"]), entry["dtype"], entry["format"] and Format(**entry["format"]["format"]))
+        (
+            tuple(entry["shape"]),
+            entry["dtype"],
+            None if entry["format"] is None else _made(Format, entry["format"]["format"]),
+        )
         for entry in record["weights"]
     ]
 
@@ -78,12 +108,12 @@ def from_record(record: Record, weights: Sequence[Weight], name: str = "block") 
                 return weights[place]
             case dict():
                 [(kind, fields)] = value.items()
-                return _VALUES[kind](**fields)
+                return _made(_VALUES[kind], fields)
             case list():
                 return tuple(map(decode, value))
         return value
 
     for entry in record["nodes"]:
         fields = {key: decode(value) for key, value in entry.items() if key != "op"}
-        nodes.append(_NODES[entry["op"]](**fields))
+        nodes.append(_made(_NODES[entry["op"]], fields))
     return Graph(nodes[-1], name)

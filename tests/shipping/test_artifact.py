@@ -62,7 +62,8 @@ def test_loading_needs_only_numpy(saved, tmp_path):
     site = Path(np.__file__).parents[1]
     for package in (*site.glob("numpy*"), Path(ffncc.__file__).parent, Path(ffncc_backends.__path__[0])):
         (tmp_path / package.name).symlink_to(package)
-    script = "import sys, numpy, ffncc; sys.stdout.buffer.write(ffncc.load_compiled(sys.argv[1])(numpy.load('x.npy')))"
+    script = "import sys, numpy, ffncc; f = ffncc.load_compiled(sys.argv[1]); "
+    script += "sys.stdout.buffer.write(f(numpy.load('x.npy')))"
     done = subprocess.run([sys.executable, "-S", "-E", "-c", script, path], cwd=tmp_path, capture_output=True)
     assert done.stdout == f(x).tobytes(), done.stderr
 

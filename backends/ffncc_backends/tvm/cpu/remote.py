@@ -52,8 +52,8 @@ class Device:
                 del _DEVICES[self.address]
             cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
             raise DeviceError(
-                f"{self.address}: {failure} ({cause[0]}); check that TVM's RPC server runs there and has a C++ "
-                "compiler. What tuning had learnt is kept"
+                f"{self.address}: {failure} ({cause[0]}); check that TVM's RPC server runs there "
+                "and has a C++ compiler. What tuning had learnt is kept"
             ) from error
 
     def tensor(self, array: Array) -> Any:
@@ -70,7 +70,7 @@ class Device:
         return target
 
 
-# A server takes one session at a time, so all kernels on a device share one, which ends with the last of them.
+# A server takes one session at a time, so a device's kernels share one, which ends with the last of them.
 _DEVICES: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
 
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
+from ffncc_backends.tvm.cpu.arithmetic import AMX_HALF, BYTES, Arithmetic
 from ffncc_backends.tvm.cpu.program import MAX_BLOCK_DEPTH, MAX_BLOCK_ROWS, Program
 from ffncc_backends.tvm.cpu.runtime.abi import TOKEN_RANGES, Knob
 
 ALL_THREADS = 1 << 16
+_L2_SHARE = 0.7  # The rest is for sums and outputs on their way through.
 
 # Handing work to another thread costs a few microseconds: about this many multiplications, or ten
 # times as many where they are a row's elementwise work.
@@ -23,19 +25,29 @@ def default_schedules(program: Program, l2_bytes: int) -> npt.NDArray[np.int64]:
 def _default(program: Program, l2_bytes: int, tokens: int) -> dict[Knob, int]:
     work = sum(stage.source.depth * stage.root.width * len(stage.matmuls) for stage in program.products)
     work += 10 * sum(stage.root.width for stage in program.stages)
-    term_bytes = max((stage.source.row_bytes // stage.source.depth for stage in program.products), default=4)
-    rows = min(256, program.capacity)
-    # A block of inputs takes up to half of the L2 cache; the weights that pass and the sums need the rest.
-    depth = l2_bytes // 2 // (min(rows, tokens) * term_bytes)
+    arithmetic = [stage.source.arithmetic for stage in program.products]
+    # Weights must arrive faster than they are used. With one AMX product each, that takes more tokens.
+    rows = min(
+        256 if any(each.amx and len(each.products) < 3 for each in arithmetic) else 128, program.capacity
+    )
+    term_bytes = max((_bytes_for_a_term(program, each, min(rows, tokens)) for each in arithmetic), default=1)
+    depth = round(_L2_SHARE * l2_bytes / term_bytes / 256) * 256
     return {
         Knob.THREADS: min(ALL_THREADS, max(1, tokens * work // _WORK_WORTH_A_THREAD)),
         Knob.CHUNK_TOKENS: program.capacity,
         Knob.BLOCK_ROWS: rows,
-        Knob.BLOCK_DEPTH: min(max(depth // 256 * 256, 256), 1024),
+        Knob.BLOCK_DEPTH: min(max(depth, 256), MAX_BLOCK_DEPTH),
         Knob.TILE_ROWS: program.tile_rows,
-        Knob.TASKS_PER_THREAD: 2,
+        Knob.TASKS_PER_THREAD: 1 if tokens <= 2 * AMX_HALF else 2,
         Knob.PREFETCH: 1,
     }
+
+
+def _bytes_for_a_term(program: Program, arithmetic: Arithmetic, rows: int) -> int:
+    """What each term of a block keeps in cache: its inputs, and this panel's and the next one's weights."""
+    operand, columns = BYTES[arithmetic.operand], program.tile_vectors * program.target.lanes
+    staged = operand * arithmetic.weight_pieces * arithmetic.converts_weights
+    return rows * operand * arithmetic.input_pieces + columns * (2 * BYTES[arithmetic.stored] + staged)
 
 
 def limits(program: Program) -> dict[Knob, range]:
@@ -61,7 +73,7 @@ def choices(program: Program, tokens: int, threads: int) -> dict[Knob, Sequence[
     if tokens > 1 and not program.amx:
         options[Knob.TILE_ROWS] = range(program.tile_rows - 2, program.tile_rows + 1)
     if tokens > 2 * program.tile_rows:
-        options[Knob.BLOCK_DEPTH] = (128, 256, 512, 768, 1024, 2048, MAX_BLOCK_DEPTH)
+        options[Knob.BLOCK_DEPTH] = (128, 256, 512, 768, 1024, 1536, 2048, MAX_BLOCK_DEPTH)
     sizes = [
         size for size in (64, 128, 256, 512, MAX_BLOCK_ROWS) if size < 2 * tokens and size <= program.capacity
     ]

@@ -7,7 +7,14 @@ Weights stay float32 in memory. The first tile to use them splits them, a chunk 
 from collections.abc import Iterator
 
 from ffncc_backends.tvm.cpu.arithmetic import AMX_HALF, AMX_VECTORS, BYTES, Arithmetic
-from ffncc_backends.tvm.cpu.codegen.tile import STREAMS, GroupAdder, Prefetcher, Tile, widened_weights
+from ffncc_backends.tvm.cpu.codegen.tile import (
+    STREAMS,
+    GroupAdder,
+    Prefetcher,
+    Tile,
+    prefetch,
+    widened_weights,
+)
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     Module,
@@ -158,10 +165,19 @@ class AmxTiles:
         arithmetic = self.arithmetic
         dot = "x86.tdpbssd" if arithmetic.integer else "x86.tdpbf16ps"
         held: dict[int, int] = {}
+        # Several products leave time to bring the next chunk into L1. That gains a fifth or more when the
+        # core's other hardware thread is busy, and nothing when it is idle.
+        near = self._next_chunk_lines(tile, chunk) if halves == 2 and len(arithmetic.products) > 1 else []
 
         def load_inputs(half: int, piece: int) -> None:
             line = (chunk * arithmetic.input_pieces + piece) * tile.line_stride
-            _move("tileloaddt164", _INPUTS + half, tile.inputs, line + half * _TILE_BYTES, LINE)
+            _move(
+                "tileloadd64" if near else "tileloaddt164",
+                _INPUTS + half,
+                tile.inputs,
+                line + half * _TILE_BYTES,
+                LINE,
+            )
 
         def load_weights(strip: int, piece: int) -> None:
             if arithmetic.converts_weights:
@@ -184,7 +200,22 @@ class AmxTiles:
                 load_weights(strip, weight_piece)
             held |= {_INPUTS + half: input_piece, _WEIGHTS + strip: weight_piece}
             instruction(dot, *map(T.int8, (_SUMS + 2 * half + strip, _INPUTS + half, _WEIGHTS + strip)))
+            for base, offset in near[step * len(near) // len(work) : (step + 1) * len(near) // len(work)]:
+                prefetch(base, offset, level=1)
             for part in range(step * parts // len(work), (step + 1) * parts // len(work)):
                 next(staging, None)
                 for _ in range(part * fetches // parts, (part + 1) * fetches // parts):
                     ahead.fetch()
+
+    def _next_chunk_lines(self, tile: Tile, chunk: Expr) -> list[tuple[Expr, int]]:
+        arithmetic = self.arithmetic
+        input_bytes = arithmetic.input_pieces * 2 * _TILE_BYTES
+        regions = [(tile.inputs, input_bytes)]
+        if arithmetic.converts_weights:
+            regions += [(tile.staging, self.staged_bytes)]
+        else:
+            regions += [
+                (tile.weights + tile.strip_bytes * strip, self.chunk_bytes) for strip in range(AMX_VECTORS)
+            ]
+        starts = [(let(base + (chunk + 1) * size), size) for base, size in regions]
+        return [(start, offset) for start, size in starts for offset in range(0, size, LINE)]

@@ -32,9 +32,8 @@ class Tile(NamedTuple):
     spare: Expr
 
 
-def prefetch(base: Expr, offset: Expr) -> None:
-    """Into the L2 cache."""
-    instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(2), T.int32(1))
+def prefetch(base: Expr, offset: Expr, level: int = 2) -> None:
+    instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(4 - level), T.int32(1))
 
 
 class Prefetcher:

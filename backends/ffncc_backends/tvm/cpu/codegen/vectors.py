@@ -95,7 +95,8 @@ class Vectors:
     def two_bfloat16(self, low: Expr, high: Expr) -> Expr:
         """Two vectors rounded into one. Needs AVX512-BF16."""
         name = "<32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512"
-        body = f"%h = call {name}(<16 x float> %a0, <16 x float> %a1)\n%r = bitcast <32 x bfloat> %h to <16 x i32>"
+        body = f"%h = call {name}(<16 x float> %a0, <16 x float> %a1)\n"
+        body += "%r = bitcast <32 x bfloat> %h to <16 x i32>"
         return self.module.llvm(self.ints, body, high, low)
 
     def across(self, x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
