@@ -125,6 +125,7 @@ def main(arguments=None):
     parser.add_argument("--json", type=Path, help="also write each layer's figures here")
     options = parser.parse_args(arguments)
     logging.disable(logging.WARNING)  # The quantizer gives the same advice for every layer.
+    transformers.logging.disable_progress_bar()
     results = []
     for name in options.models:
         samples, others = layer_inputs(name, [PLANNING_TEXTS, UNRELATED_TEXTS][:: -1 if options.swap else 1])

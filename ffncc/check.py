@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ffncc.arrays import Widths
-from ffncc.ir import Array, Graph, Input, Node, Route
+from ffncc.ir import Array, Graph, Input, Node, Quantize, Route
 from ffncc.ir.reference import evaluate, trace
 
 Run = Callable[[Array, Array | None], Array]
@@ -23,11 +23,18 @@ _FLUSHED = 2.0**-115
 # A float32 dot product is within this many ulp of the row's largest logit, at any real depth.
 _LOGIT_ULPS = 32
 _TIE_DRAWS = 64
+# In a graph that already rounds, a value near a tie may go either way. This nudge is sure to flip a few.
+_FLIPPING_ULPS = 512
 # The reference keeps every node's value, so it takes long inputs in pieces.
 _TOKENS_AT_ONCE = 512
 
 # Small tokens show a wrong eps, and large ones an activation's tails. The count is odd, to leave edge tiles.
 _PROBE_SCALES = (1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0.5, 0.2, 0.03, 1e-3, 0, 3, 10)
+
+
+def runs_here(kernel: object) -> bool:
+    """A kernel for another kind of CPU can be saved, but not called or timed."""
+    return bool(getattr(kernel, "runs_here", True))
 
 
 def widths(graph: Graph) -> Widths:
@@ -155,9 +162,13 @@ class Reference:
         given: dict[Node, Array] = {route: trace(self.graph, *inputs)[route] for route in routes}
         for node in self.graph.nodes:
             if not isinstance(node, Input | Route):
-                value = trace(self.graph, *inputs, np.float32, given)[node]
-                nudge = ULP * rng.uniform(-1, 1, value.shape)
+                values = trace(self.graph, *inputs, np.float32, given)
+                nudge = ULP * rng.uniform(-1, 1, values[node].shape)
                 nudge[0] = 0
                 with np.errstate(all="ignore"):
-                    given[node] = (value * (1 + nudge)).astype(np.float32)
+                    if isinstance(node, Quantize):
+                        value = node.format.round(values[node.x] * (1 + _FLIPPING_ULPS * nudge))
+                    else:
+                        value = values[node] * (1 + nudge)
+                    given[node] = value.astype(np.float32)
         return given[self.graph.output]

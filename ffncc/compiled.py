@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,8 +53,16 @@ class Compiled:
         y = self.kernel(rows, skip) if len(rows) else np.empty(0, FLOAT32)
         return like(x, y.reshape(*array.shape[:-1], self.d_out))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `ffncc.load_compiled` runs without the compiler."""
-        from ffncc.artifact import save
+    def save(self, path: str | os.PathLike[str], also: Sequence[str] = ()) -> None:
+        """Write one file that `ffncc.load_compiled` runs without the compiler. `also` adds CPU targets."""
+        from ffncc.artifact.save import save
 
-        save(self, path)
+        save(self, path, also)
+
+    def export_c(
+        self, folder: str | os.PathLike[str], name: str = "ffn", also: Sequence[str] = ()
+    ) -> list[Path]:
+        """Write a shared library and its header, and give their paths. `also` adds CPU targets."""
+        from ffncc.c_library import export_c
+
+        return export_c(self, folder, name, also)

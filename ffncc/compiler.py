@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ffncc.backend import Kernel, Tunable, find_backend
-from ffncc.check import Measurement, Reference, tolerance_for
+from ffncc.check import Measurement, Reference, runs_here, tolerance_for
 from ffncc.compiled import Compiled
 from ffncc.errors import AccuracyError, InputError
 from ffncc.ir import Graph
@@ -29,11 +29,6 @@ def compile(graph: Graph, **settings: Any) -> Compiled:
 def require_graph(graph: object) -> None:
     if not isinstance(graph, Graph):
         raise InputError(f"expected a graph, not a {type(graph).__name__}; make one with ffncc.load(...)")
-
-
-def plan(graph: Graph, options: Options, portable: bool = False) -> Plan:
-    """The fastest plan that holds the tolerance when NumPy computes it."""
-    return build_checked(graph, options, interpret, portable)[0]
 
 
 def interpret(lowered: Graph) -> Kernel:
@@ -63,7 +58,8 @@ def build_best(
     dropped: list[str] = []
     for planned in plans(graph, options, portable):
         kernel = build(planned.graph)
-        result = check(planned.reference, kernel, options.tolerance)
+        runnable = kernel if runs_here(kernel) else interpret(planned.graph)
+        result = check(planned.reference, runnable, options.tolerance)
         planned = dataclasses.replace(planned, notes=[*planned.notes, *dropped])
         if result.ok:
             break
@@ -91,6 +87,10 @@ def build_checked(
 
 
 def _tune(planned: Plan, kernel: Kernel, report: Report, options: Options) -> Report:
+    if not runs_here(kernel):
+        raise InputError(
+            f"tune: this machine cannot run {options.target} code; name one that can with remote"
+        )
     if not isinstance(kernel, Tunable):
         note = f"tune has no effect: this {options.backend} kernel has no schedule to search"
         return dataclasses.replace(report, notes=[*report.notes, note])
@@ -107,6 +107,11 @@ def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, resul
     notes = list(planned.notes)
     if result.excused:
         notes.append("tokens past the tolerance pass because the unfused float32 graph is about as far off")
+    if not runs_here(kernel):
+        notes.append(
+            f"this machine cannot run the kernel, so it checks itself at its first load; in NumPy, its plan "
+            f"has an error of {result.error:.2e} on {planned.reference.label}"
+        )
     return Report(
         name=graph.name,
         backend=options.backend,
@@ -121,7 +126,7 @@ def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, resul
         precisions=precisions(planned.graph),
         schedule=kernel.describe(),
         tolerance=options.tolerance,
-        error=result.error,
+        error=result.error if runs_here(kernel) else None,
         measured_on=planned.reference.label,
         ir_before=str(graph),
         ir_after=str(planned.graph),

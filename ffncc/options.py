@@ -56,6 +56,8 @@ class Options:
             self._refuse("target", "'cuda', or leave out arch")
         if self.arch is not None and not isinstance(self.arch, str):
             self._refuse("arch", "a name such as 'sm_90'")
+        if self.remote is not None and (self.backend != "tvm" or self.target == "cuda"):
+            raise InputError("remote is for the tvm backend's CPU targets; leave it out")
         if self.remote is not None and not _is_address(self.remote):
             self._refuse("remote", "HOST:PORT, such as '127.0.0.1:9090'")
 

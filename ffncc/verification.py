@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ffncc.backend import Kernel, backend_names
-from ffncc.check import Reference, widths
+from ffncc.check import Reference, runs_here, widths
 from ffncc.compiler import build, build_best, check, interpret, require_graph
 from ffncc.errors import InputError, UnsupportedError
 from ffncc.ir import Graph, Input, Route
@@ -17,6 +17,7 @@ from ffncc.options import Options
 from ffncc.passes import pipeline
 from ffncc.passes.driver import run_passes
 from ffncc.planner import Plan
+from ffncc.planner.sample import reference_for
 from ffncc.report import printable
 
 
@@ -70,9 +71,8 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
     """
     require_graph(graph)
     options = Options.parse(settings)
-    given = _given_reference(graph, x, residual)
+    reference = _given_reference(graph, x, residual) or reference_for(graph, options.sample)
     results: list[Result] = []
-    label = given.label if given else "no tokens"
     for name in [options.backend] if "backend" in settings else backend_names():
         own = options
         if name != options.backend:
@@ -80,17 +80,17 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
         builder = partial(build, options=own)
         try:
             planned, kernel, _ = build_best(graph, own, builder)
+            if not runs_here(kernel):
+                raise UnsupportedError(f"unchecked: this machine cannot run {own.target} code; use remote")
         except UnsupportedError as error:
             results.append(Result(name, False, None, None, "-", str(error)))
             continue
-        reference = given or planned.reference
-        label = reference.label
         results.append(_judge(name, planned, kernel, builder, reference, options.tolerance))
         if any(matmul.w.format for matmul in planned.graph.matmuls) and name != "numpy":
             # What the plan itself costs, apart from the backend's way of computing it.
             title, kernel = f"numpy, {name}'s plan", interpret(planned.graph)
             results.append(_judge(title, planned, kernel, interpret, reference, options.tolerance))
-    return Verification(graph.name, options.tolerance, label, results)
+    return Verification(graph.name, options.tolerance, reference.label, results)
 
 
 def _given_reference(graph: Graph, x: Any, residual: Any) -> Reference | None:

@@ -62,4 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (OSError, MemoryError) as error:
             _complain("error", str(error) or "out of memory")
             return BAD_INPUT
+        except Exception as error:
+            _complain("internal error", f"{error!r}; the same call from Python shows where")
+            return BAD_INPUT
     return 0

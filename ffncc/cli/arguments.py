@@ -7,6 +7,7 @@ import re
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,7 +29,7 @@ Layer = Annotated[int | None, typer.Option("--layer", help="Which layer of a mod
 Stack = Annotated[str | None, typer.Option("--stack", help="Which stack, such as encoder or decoder.")]
 Revision = Annotated[str | None, typer.Option("--revision", help="A hub model's branch, tag or commit.")]
 Backend = Annotated[str | None, typer.Option("--backend", help="tvm (the default), numpy or onnx.")]
-Target = Annotated[str, typer.Option("--target", help="native, amx, avx512, avx2, aarch64, generic or cuda.")]
+Target = Annotated[str, typer.Option("--target", help="native, cuda, or a CPU such as avx2 or aarch64.")]
 Threads = Annotated[int | None, typer.Option("--threads", help="Default: every core that is allowed.")]
 Tune = Annotated[float, typer.Option("--tune", metavar="SECONDS", help="Search for a faster schedule.")]
 Tolerance = Annotated[float, typer.Option("--tolerance", help="The worst token's relative error to accept.")]
@@ -40,6 +41,9 @@ Gelu = Annotated[str, typer.Option("--gelu", metavar="FORM", help="Force a GELU 
 Tokens = Annotated[int | None, typer.Option("--tokens", help="The batch size to plan for.")]
 Arch = Annotated[str | None, typer.Option("--arch", help="A CUDA architecture, such as sm_90.")]
 Remote = Annotated[str | None, typer.Option("--remote", metavar="HOST:PORT", help="Tune and check there.")]
+Also = Annotated[
+    list[str] | None, typer.Option("--also", metavar="TARGET", help="Add code for another CPU. Repeatable.")
+]
 Input = Annotated[
     str | None, typer.Option("--input", help="An .npy file, or numbers: 2,1,3 or '2,1,3;0,1,0'.")
 ]
@@ -115,5 +119,8 @@ def print_json(data: Any) -> None:
     print(json_text(data))
 
 
-def print_written(report: "Report", path: Path, as_json: bool) -> None:
-    print(json_text({"file": str(path), **report.to_dict()}) if as_json else f"{report}\nwrote {path}")
+def print_written(report: "Report", paths: Sequence[Path], as_json: bool) -> None:
+    if as_json:
+        print_json({**report.to_dict(), "files": [str(path) for path in paths]})
+    else:
+        print(report, *(f"wrote {path}" for path in paths), sep="\n")

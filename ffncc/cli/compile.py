@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ffncc.cli.arguments import Json, print_json
+from ffncc.cli.arguments import Also, Json, print_json, print_written
 from ffncc.cli.request import Request, takes_request
 from ffncc.errors import InputError
 from ffncc.options import Options
@@ -17,6 +17,7 @@ def command(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the block as an .ffn file.")
     ] = None,
+    also: Also = None,
     emit: Annotated[
         Path | None, typer.Option("--emit", metavar="DIR", help="Write CUDA source, and build nothing.")
     ] = None,
@@ -25,6 +26,8 @@ def command(
     """Build a block, check it against float64, and print the IR and the report."""
     from ffncc.compiler import compile
 
+    if also and not output:
+        raise InputError("--also adds code to a saved block: give it with -o block.ffn")
     if emit:
         if request.target != "cuda" or output:
             raise InputError("--emit writes CUDA source: give it with --target cuda, and without -o")
@@ -32,14 +35,11 @@ def command(
         return
     compiled = compile(request.graph(), **request.settings())
     if output:
-        compiled.save(output)
+        compiled.save(output, also or ())
     report = compiled.report
-    if json:
-        print_json(report.to_dict())
-        return
-    print(f"IR before the passes\n{report.ir_before}\n\nIR after the passes\n{report.ir_after}\n\n{report}")
-    if output:
-        print(f"wrote {output}")
+    if not json:
+        print(f"IR before the passes\n{report.ir_before}\n\nIR after the passes\n{report.ir_after}\n")
+    print_written(report, [output] if output else [], json)
 
 
 def _emit(request: Request, folder: Path, json: bool) -> None:

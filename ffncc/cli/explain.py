@@ -22,4 +22,4 @@ def command(
     page, report = explain(request.graph(), **request.settings())
     with atomic_write(output) as file:
         file.write(page.encode())
-    print_written(report, output, json)
+    print_written(report, [output], json)

@@ -2,12 +2,13 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ffncc.cli.arguments import Json, print_written
+from ffncc.cli.arguments import Also, Json, print_written
 from ffncc.cli.request import Request, takes_request
+from ffncc.errors import InputError
 
 
 class Format(StrEnum):
@@ -23,12 +24,28 @@ def command(
     ],
     format: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.ONNX,
     rank: Annotated[
-        int, typer.Option("--rank", help="ONNX input axes: 3 (batch, sequence, d) or 2 (tokens, d).")
-    ] = 3,
+        int | None, typer.Option("--rank", help="ONNX: 3 for (batch, sequence, d), the default, or 2.")
+    ] = None,
+    name: Annotated[str | None, typer.Option("--name", help="C: the library's name. Default: ffn.")] = None,
+    also: Also = None,
     json: Json = False,
 ) -> None:
     """Write a checked block as an ONNX model or as a C library."""
-    from ffncc.export import export_onnx
+    by_format: dict[Format, dict[str, Any]] = {
+        Format.ONNX: {"rank": rank},
+        Format.C: {"name": name, "also": also or None},
+    }
+    given = {kind: {k: v for k, v in own.items() if v is not None} for kind, own in by_format.items()}
+    extras = given.pop(format)
+    for kind, stray in given.items():
+        if stray:
+            raise InputError(f"--{next(iter(stray))} goes with --format {kind}")
+    if format is Format.C:
+        from ffncc.compiler import compile
 
-    report = export_onnx(request.graph(), output, rank=rank, **request.settings())
-    print_written(report, output, json)
+        compiled = compile(request.graph(), **request.settings())
+        print_written(compiled.report, compiled.export_c(output, **extras), json)
+    else:
+        from ffncc.export import export_onnx
+
+        print_written(export_onnx(request.graph(), output, **extras, **request.settings()), [output], json)

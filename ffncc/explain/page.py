@@ -10,6 +10,7 @@ import numpy as np
 
 from ffncc.backend import Tunable
 from ffncc.bench import roofline
+from ffncc.check import runs_here
 from ffncc.compiled import Compiled
 from ffncc.compiler import build, build_checked
 from ffncc.explain import charts, drawing, memories
@@ -134,7 +135,8 @@ def _plans(report: Report) -> Iterator[str]:
 
 
 def _roofline(block: Compiled) -> Iterator[str]:
-    if isinstance(block.kernel, Tunable) and block.options.target != "cuda" and not block.options.remote:
+    is_local = runs_here(block.kernel) and not block.options.remote
+    if isinstance(block.kernel, Tunable) and is_local and block.options.target != "cuda":
         yield _tag("p", "This kernel at several token counts, under this machine's measured limits.")
         yield roofline.draw(block)
     else:

@@ -20,7 +20,7 @@ from ffncc.options import Options
 # Without `tokens`, a plan serves both decoding, which waits for memory, and a prompt, which does not.
 _DEFAULT_TOKENS = (1, 128)
 _MOST_TOKENS = 1024  # Past this, time is proportional to tokens.
-_ROUNDS, _FEWEST_ROUNDS, _PATIENCE_SECONDS = 15, 3, 0.25
+_ROUNDS, _FEWEST_ROUNDS, _PATIENCE_SECONDS = 20, 4, 0.3
 _BYTES = {"bfloat16": 2, "bfloat16x2": 4, "int16": 2, "int8": 1}
 
 
@@ -62,14 +62,14 @@ class Stopwatch:
 
 
 def relative_time(kernel: Kernel, baseline: Kernel, inputs: Reference, count: int) -> float:
-    """The two take turns on `count` tokens, so that whatever else the machine is doing slows both."""
-    ours, theirs = _timer(kernel, inputs, count), _timer(baseline, inputs, count)
-    ours(), theirs()
-    ratios: list[float] = []
+    """The best pass of each on `count` tokens, taken in turns: other work on the machine only adds time."""
+    timers = _timer(kernel, inputs, count), _timer(baseline, inputs, count)
+    rounds: list[list[float]] = []
     deadline = time.perf_counter() + _PATIENCE_SECONDS
-    while len(ratios) < _FEWEST_ROUNDS or (len(ratios) < _ROUNDS and time.perf_counter() < deadline):
-        ratios.append(ours() / theirs())
-    return statistics.median(ratios)
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
+        rounds.append([timer() for timer in timers])
+    ours, theirs = np.min(rounds, axis=0)
+    return float(ours / theirs)
 
 
 def _timer(kernel: Kernel, inputs: Reference, count: int) -> Callable[[], float]:

@@ -16,7 +16,10 @@ _EXTREMES = 16  # Of a longer sample, so many of the largest and of the smallest
 _CALIBRATION_TOKENS = 96
 
 
-def read_sample(graph: Graph, sample: Any) -> Reference:
+def reference_for(graph: Graph, sample: Any) -> Reference:
+    """The right answers on the sample's tokens, or on the probes if there is no sample."""
+    if sample is None:
+        return Reference(graph)
     x, residual = _parts(graph, sample)
     try:
         x = as_float32("x", x)
@@ -64,3 +67,6 @@ def _choose(x: Array) -> Array:
 
 def _spread(count: int, wanted: int) -> Array:
     return np.arange(wanted) * count // wanted
+
+
+read_sample = reference_for

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from ffncc.backend import find_backend
-from ffncc.check import Reference, token_errors
+from ffncc.check import Reference, runs_here, token_errors
 from ffncc.ir import Activation, Array, Format, Graph, Precision
 from ffncc.ir.activations import FORMS
 from ffncc.ir.reference import evaluate, trace
@@ -24,7 +24,7 @@ from ffncc.passes.gelu import cheapest_form, forms_of
 from ffncc.passes.quantize import Rounding, precisions
 from ffncc.planner.cost import Stopwatch, cost_by_width
 from ffncc.planner.estimate import Estimate, estimate, find_sites, share
-from ffncc.planner.sample import MAX_TOKENS, MIN_TOKENS, calibration_tokens, read_sample
+from ffncc.planner.sample import MAX_TOKENS, MIN_TOKENS, calibration_tokens, reference_for
 from ffncc.report import Trial
 
 # Real layers lose up to 0.76% in bfloat16, so from here up it needs no sample.
@@ -78,10 +78,12 @@ class _Search:
         self.options, self.portable = options, portable
         self.backend = find_backend(options.backend)
         self.sampled = options.sample is not None
-        self.reference = read_sample(graph, options.sample) if self.sampled else Reference(graph)
-        self.simplified = run_passes(graph, SIMPLIFY)
+        self.reference = reference_for(graph, options.sample)
+        self.simplified = run_passes(graph.expanded(), SIMPLIFY)
         self.graph = self.simplified[-1].graph
-        functions = (node.function for node in self.graph.nodes if isinstance(node, Activation))
+        functions = (
+            node.function for node in self.graph.nodes if isinstance(node, Activation) and not node.form
+        )
         self.function = next(filter(forms_of, functions), None)
         self.notes: list[str] = []
         self.hardest: Array = np.arange(0)
@@ -90,7 +92,7 @@ class _Search:
         tolerance = self.options.tolerance
         safest = self._lower(_Candidate())
         if self.options.gelu != "auto" and self.function is None:
-            self.notes.append(f"gelu={self.options.gelu} has no effect: the block has no GELU")
+            self.notes.append(f"gelu={self.options.gelu} has no effect: the block has no GELU left to choose")
         exact = _Candidate()
         line = [each for base in (*self._frontier(safest[-1].graph), exact) for each in self._variants(base)]
         trials = [self._trial(candidate) for candidate in line]
@@ -195,9 +197,10 @@ class _Search:
 
     def _costs(self, baseline: Graph, estimates: list[list[Estimate]]) -> dict[Precision, float]:
         uniform = {row[0].rounding.precision: self._candidate(row) for row in zip(*estimates, strict=True)}
-        if self.portable:
+        stopwatch = None if self.portable else Stopwatch(self.backend, self.options, baseline)
+        if stopwatch is None or not runs_here(stopwatch.kernel):
+            self.notes.append("the target was not timed, so narrower formats were taken to be faster")
             return {precision: cost_by_width(precision) for precision in uniform}
-        stopwatch = Stopwatch(self.backend, self.options, baseline)
 
         def lowered(precision: Precision) -> Graph:
             return self._lower(uniform[precision])[-1].graph

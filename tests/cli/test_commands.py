@@ -115,6 +115,9 @@ def test_a_failed_check_exits_with_1(ffncc, gelu_spec):
         (("run", WORKED, "--input", "2,1,3", "--residual", "1,1,1"), "no parallel residual"),
         (("run", WORKED, *NUMPY, "--input", "2,1,3", "-o", "missing/y.npy"), "cannot write it"),
         (("export", WORKED), "--output"),
+        (("export", WORKED, "-o", "out", "--also", "avx2"), "--also goes with --format c"),
+        (("export", WORKED, "-o", "out", "--format", "c", "--rank", "2"), "--rank goes with --format onnx"),
+        (("compile", WORKED, "--also", "avx2"), "give it with -o"),
         (("frobnicate",), "frobnicate"),
     ],
 )
@@ -139,3 +142,10 @@ def test_a_file_that_is_not_one_whole_array_of_numbers_is_named(ffncc, tmp_path,
     path.write_bytes(broken.get(damage, whole))
     result = ffncc("run", WORKED, "--input", path)
     assert result.status == 2 and result.err.startswith(f"error: {path}: ")
+
+
+def test_a_fault_in_ffncc_itself_is_one_line_too(ffncc, monkeypatch):
+    monkeypatch.setattr("ffncc.compiler.compile", lambda graph: 1 / 0)
+    result = ffncc("compile", WORKED)
+    assert result.status == 2 and result.err.startswith("internal error: ZeroDivisionError")
+    assert len(result.err.splitlines()) == 1

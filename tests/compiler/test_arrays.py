@@ -1,13 +1,16 @@
 """Whatever array a user passes gives the result of a clean float32 copy, or one clear error."""
 
 import gc
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import ffncc
+from ffncc.compiled import Compiled
 from ffncc.ir import BFLOAT16
 from ffncc.ir.reference import evaluate
 from tests.blocks import make_graph, make_inputs, worst_error
@@ -150,3 +153,18 @@ def test_a_compiled_block_does_not_keep_the_graphs_matrices_alive():
     del graph
     gc.collect()
     assert f.d_model == 131 and not any(matrix() is not None for matrix in matrices)
+
+
+def test_a_gpu_array_goes_to_a_device_kernel_as_it_is_once_its_shape_is_checked(monkeypatch):
+    class GpuArray(SimpleNamespace):
+        ndim = 2
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=GpuArray))
+    host = ffncc.compile(make_graph("parallel"), backend="numpy")
+    f = Compiled(SimpleNamespace(on_device=lambda *inputs: inputs), host.record, host.report, host.options)
+    x, residual = GpuArray(shape=(3, 24)), GpuArray(shape=(3, 24))
+    assert all(got is given for got, given in zip(f(x, residual), (x, residual), strict=True))
+    with pytest.raises(ffncc.ShapeError, match="d_model = 24"):
+        f(GpuArray(shape=(3, 25)), residual)
+    with pytest.raises(ffncc.InputError, match="residual: is in host memory"):
+        f(x, np.ones((3, 24)))

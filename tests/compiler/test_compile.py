@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 import subprocess
 import sys
@@ -7,8 +8,12 @@ import numpy as np
 import pytest
 
 import ffncc
+from ffncc.ir import Format, Precision
 from ffncc.ir.reference import evaluate
 from ffncc.options import Options
+from ffncc.passes import pipeline
+from ffncc.passes.driver import run_passes
+from ffncc.passes.quantize import Rounding
 from ffncc.report import Report
 from tests.blocks import make_graph, make_inputs, worst_error
 
@@ -33,6 +38,7 @@ from tests.blocks import make_graph, make_inputs, worst_error
         ({"tolerance": "1e-3"}, "tolerance is '1e-3'; set it to a number"),
         ({"gelu": "fast"}, "gelu is 'fast'; set it to auto, or one of"),
         ({"arch": "sm_90"}, "set it to 'cuda', or leave out arch"),
+        ({"remote": "127.0.0.1:9", "backend": "numpy"}, "remote is for the tvm backend's CPU targets"),
         ({"remote": "board"}, "HOST:PORT"),
         ({"remote": "board:99999"}, "HOST:PORT"),
     ],
@@ -129,3 +135,28 @@ def test_what_a_saved_block_needs_imports_none_of_the_compilers_dependencies(mod
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     packages = {name.split(".")[0] for name in loaded.split() if not name.startswith("_")}
     assert packages - sys.stdlib_module_names == {"ffncc", *needs}
+
+
+def test_a_build_for_another_cpu_is_marked_unchecked_and_is_neither_timed_nor_verified():
+    graph, target = make_graph("bare"), "avx2" if platform.machine() == "aarch64" else "aarch64"
+    report = ffncc.compile(graph, target=target, tolerance=0.05).report
+    assert report.error is None and "unchecked" in str(report) and "was not timed" in str(report)
+    assert "cannot run" in ffncc.verify(graph, backend="tvm", target=target).results[0].cause
+    with pytest.raises(ffncc.InputError, match="with remote"):
+        ffncc.compile(graph, target=target, tune=1)
+
+
+def test_a_block_whose_maths_cancels_is_not_refused(backend):
+    keys, values = np.random.default_rng(0).standard_normal((2, 64, 128))
+    weights = {"w1": np.r_[keys, keys * 1.0001], "w2": np.r_[values, -values].T}
+    report = ffncc.compile(ffncc.load({"activation": "relu", "weights": weights}), backend=backend).report
+    assert report.error > 1e-4 and "unfused float32 graph" in str(report)
+
+
+@pytest.mark.parametrize("format", [Format("bfloat16"), Format("int8", 128)], ids=str)
+def test_a_graph_that_was_already_planned_compiles_as_it_is(format):
+    precision = Precision(format, format)
+    roundings = [Rounding((name,), precision) for name in ("up", "down")]
+    planned = run_passes(make_graph("bert", 256, 2048), pipeline("erf_poly", 0, roundings))[-1].graph
+    assert ffncc.compile(planned, backend="numpy").report.ir_after == str(planned)
+    assert ffncc.verify(planned, make_inputs(planned, 40)[0], backend="numpy").ok

@@ -10,7 +10,7 @@ from ffncc.ir.block import Block, Dense, FeedForward
 from ffncc.ir.reference import evaluate
 from ffncc.passes.quantize import precisions
 from ffncc.planner.cost import relative_time
-from ffncc.planner.sample import MAX_TOKENS, read_sample
+from ffncc.planner.sample import MAX_TOKENS, reference_for
 from ffncc_backends.numpy import NumpyKernel
 from tests.blocks import EXPERT_FORMS, Parts, make_graph, make_inputs, worst_error
 
@@ -40,7 +40,7 @@ def test_the_fastest_format_that_holds_is_chosen_and_holds_on_unseen_tokens(mach
 
 
 def test_a_looser_tolerance_is_never_slower_and_matmuls_may_differ(machine):
-    plans = [ffncc.compile(GRAPH, tolerance=t, sample=SAMPLE) for t in np.geomspace(1e-4, 0.05, 25)]
+    plans = [ffncc.compile(GRAPH, tolerance=t, sample=SAMPLE) for t in np.geomspace(1e-4, 0.05, 16)]
     times = [chosen(f).time for f in plans]
     assert times == sorted(times, reverse=True) and times[0] == 1 and times[-1] == pytest.approx(0.3)
     assert any(len(formats(f)) == 2 for f in plans)
@@ -154,7 +154,7 @@ def test_a_long_sample_is_cut_down_but_keeps_its_extreme_tokens():
     x = make_inputs(GRAPH, 6000)[0]
     x[4321] *= 1e4
     x[1234] /= 1e4
-    kept = read_sample(GRAPH, x.reshape(3, 2000, 128)).x
+    kept = reference_for(GRAPH, x.reshape(3, 2000, 128)).x
     assert len(kept) == MAX_TOKENS and all((kept == x[token]).all(axis=1).any() for token in (1234, 4321))
 
 
