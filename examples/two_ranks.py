@@ -15,9 +15,9 @@ def main(source="google-bert/bert-base-uncased", layer="0"):
     block = ShardedBlock(source, int(layer))
     x = torch.randn(4, block.reports[0].d_model, generator=torch.Generator().manual_seed(0))
     y = block(x)
-    held = sum(report.parameters for report in block.reports)
+    size = sum(report.parameters for report in block.reports)
     print(
-        f"rank {block.rank} of {block.ranks}: {held} weights, error {block.error:.1e}, y[0, 0] = {y[0, 0]:.6f}"
+        f"rank {block.rank} of {block.ranks}: {size} weights, error {block.error:.0e}, y[0, 0] = {y[0, 0]:f}"
     )
     dist.destroy_process_group()
 

@@ -19,7 +19,7 @@ from ffncc.ir import Array, Graph, Weight
 from ffncc.ir.reference import evaluate
 from ffncc.options import DEFAULT_TOLERANCE, Options
 from ffncc.passes.shard import Function, Read, Region, Shard, Split, contribution, cut, finish, shard
-from ffncc.planner.sample import read_sample
+from ffncc.planner.sample import reference_for
 from ffncc.report import Report
 
 # Ranks finish reading and compiling at different times, and the first one waits for the last.
@@ -60,7 +60,7 @@ class ShardedBlock:
         try:
             graph, read = _open(source, layer, stack, revision)
             part = shard(graph, self.rank, self.ranks, split, read)
-            inputs = Reference(graph) if options.sample is None else read_sample(graph, options.sample)
+            inputs = reference_for(graph, options.sample)
             # Ranks on one machine share its cores, and PyTorch's count is how a job says so.
             settings = {"threads": torch.get_num_threads(), **settings}
             heavy = settings | {"sample": None if options.sample is None else inputs.x}

@@ -144,8 +144,9 @@ def _table(race: dict[str, Any]) -> Table:
         if facts:
             before, after = facts["resident_bytes_before"], facts["resident_bytes_after"]
             notes.append(
-                f"With a {state} cache, accelerate took {format_seconds(facts['accelerate_seconds'])}, and resident "
-                f"memory went from {format_bytes(before)} to {format_bytes(after)} ({after / before:.2f}×)."
+                f"With a {state} cache, accelerate took {format_seconds(facts['accelerate_seconds'])}; "
+                f"resident memory went from {format_bytes(before)} to {format_bytes(after)} "
+                f"({after / before:.2f}×)."
             )
     if generates:
         title, header = f"generating {race['tokens']} tokens", ["tokens/s", "same tokens as torch"]

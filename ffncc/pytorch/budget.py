@@ -21,7 +21,9 @@ from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Function, Site
 
 # Other inputs hold worse tokens than the sample does, so the sample must pass with this much to spare.
-_MARGIN = 1.5
+_MARGIN = 3
+# About what the planner keeps in hand, between a block's measured error and its tolerance.
+_BLOCK_MARGIN = 1.5
 # A block is planned on so many of its tokens, among them the largest. The model is measured on all.
 _TOKENS, _LARGEST = 256, 16
 _ROUNDS = 6
@@ -62,7 +64,7 @@ def spend(model: nn.Module, sites: list[Site], settings: dict[str, Any], sample:
         if each <= DEFAULT_TOLERANCE:
             break
         for site in sites:
-            if site not in runners or _error(runners[site]) * _MARGIN > each:
+            if site not in runners or _error(runners[site]) * _BLOCK_MARGIN > each:
                 # What the sample never reaches cannot be measured, so it loses nothing.
                 loose = recorders[site].seen or settings.get("gelu", "auto") != "auto"
                 runners[site] = build(
@@ -73,7 +75,7 @@ def spend(model: nn.Module, sites: list[Site], settings: dict[str, Any], sample:
         cut = np.clip(
             np.nan_to_num(outcome.error * _MARGIN / tolerance, nan=_MOST_CUT), _LEAST_CUT, _MOST_CUT
         )
-        each = min(each, _MARGIN * max(map(_error, runners.values()))) / float(cut)
+        each = min(each, _BLOCK_MARGIN * max(map(_error, runners.values()))) / float(cut)
     exact = settings | {"tolerance": min(tolerance, DEFAULT_TOLERANCE)}
     outcome = measure({site: build(site, exact) for site in sites})
     # In 16 bits, the original's own rounding is most of the difference.

@@ -10,7 +10,6 @@ from torch import nn
 from ffncc.errors import Error, UnsupportedError
 from ffncc.ir import Graph, Input
 from ffncc.ir.block import FeedForward
-from ffncc.pytorch.experts import expert_site, is_mixture
 from ffncc.pytorch.recognize import Recognizer
 from ffncc.pytorch.sites import InlineSite, Kind, MethodSite, Site, spell
 from ffncc.pytorch.symbols import Symbol, ancestry, replay
@@ -73,7 +72,10 @@ class _Search:
         return unclaimed and not is_whole_transformer and "forward" not in vars(module)
 
     def mixtures(self, module: nn.Module) -> Iterator[Site]:
-        if is_mixture(module):
+        experts = module._modules.get("experts")
+        if hasattr(experts, "gate_up_proj") and hasattr(experts, "config"):
+            from ffncc.pytorch.experts import expert_site  # Slow to import, and most models have none.
+
             try:
                 yield expert_site(module, self.paths[module], self.parameters)
             except UnsupportedError as error:

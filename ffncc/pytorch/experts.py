@@ -53,11 +53,6 @@ class _Mixture:
         return (y, scores) if self.gives_scores else y
 
 
-def is_mixture(module: nn.Module) -> bool:
-    experts = module._modules.get("experts")
-    return hasattr(experts, "gate_up_proj") and hasattr(experts, "config")
-
-
 def expert_site(module: nn.Module, path: str, parameters: Parameters) -> ExpertSite:
     config: Any = module.get_submodule("experts").config
     try:

@@ -94,7 +94,7 @@ def _activation(output: Symbol, source: Symbol) -> str | None:
 
 def _columns(symbol: Any) -> tuple[Any, Callable[[int], slice] | None]:
     """The value that `symbol` is a part of along the last axis, and that part given the whole width."""
-    whole, index = next(_pairs(symbol, "getitem"), (None, None))
+    whole, index = next(_pairs(symbol, "getitem"), (symbol, None))
     match index:
         case int(0 | 1 as half) if _is(whole, "chunk"):
             if _is_number(whole.argument(1, "chunks"), 2) and _is_number(whole.argument(2, "dim"), -1):

@@ -65,16 +65,12 @@ class Runner:
         if residual is not None and residual.shape != (*x.shape[:-1], self.d_out):
             leading = torch.broadcast_shapes(x.shape[:-1], residual.shape[:-1])  # type: ignore[no-untyped-call]
             x, residual = x.expand(*leading, -1), residual.expand(*leading, self.d_out)
-        if _is_compiling() or type(x) is not Tensor or _is_tracing() or self._needs_gradient(x, residual):
-            trainable = self.trainable if torch.is_grad_enabled() else None
+        recording = torch.is_grad_enabled()
+        if recording or _is_compiling() or type(x) is not Tensor or _is_tracing():
+            trainable = self.trainable if recording else None
             y: Tensor = _block(x, residual, trainable, self.handle, self.d_out, self.dtype)
             return y
         return self.run(x, residual)
-
-    def _needs_gradient(self, *tensors: Tensor | None) -> bool:
-        return torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (self.trainable, *tensors)
-        )
 
     def _nested(self, x: Tensor, residual: Tensor | None) -> Tensor:
         """nn.TransformerEncoder drops padding by nesting its input."""

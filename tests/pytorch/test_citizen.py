@@ -253,10 +253,10 @@ def test_kernels_run_on_pytorchs_threads_and_follow_their_count(models):
         for threads in (1, 3):
             torch.set_num_threads(threads)
             expected = original(x)
-            tasks = set(os.listdir("/proc/self/task"))
+            tasks = set(Path("/proc/self/task").iterdir())
             assert error(model(x), expected) < 1e-5
             assert kernel_of(model).threads == threads
-            assert set(os.listdir("/proc/self/task")) <= tasks
+            assert set(Path("/proc/self/task").iterdir()) <= tasks
     finally:
         torch.set_num_threads(count)
 

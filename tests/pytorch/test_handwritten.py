@@ -190,7 +190,7 @@ def test_a_clean_tensor_reaches_the_kernel_with_no_copy():
 
 
 def test_finding_nothing_is_an_error():
-    with pytest.raises(ffncc.Error, match="found no FFN block or dense layer.*Conv1d is not"):
+    with pytest.raises(ffncc.Error, match=r"found no FFN block or dense layer.*Conv1d is not"):
         ffncc.accelerate(nn.Sequential(nn.Conv1d(2, 2, 3), nn.ReLU()))
     with pytest.raises(ffncc.Error, match="found no FFN block to compile"):
         ffncc.accelerate(nn.Linear(D, D), ffn_only=True)
