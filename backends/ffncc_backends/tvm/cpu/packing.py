@@ -89,7 +89,7 @@ class MatrixPlace:
                 for piece, numbers in enumerate(self._pieces(rows)):
                     destination = target[..., piece, :]
                     source = np.ascontiguousarray(numbers, packed.dtype).reshape(destination.shape)
-                    lane = f"u{source.shape[-1] * source.itemsize}"  # Whole lanes copy faster than terms.
+                    lane = f"u{packed.shape[-1] * packed.itemsize}"  # Whole lanes copy faster than terms.
                     destination.view(lane)[...] = source.view(lane)
             if weight.scales is not None:
                 scales = weight.scales.reshape(self.experts, -1, self.groups)[expert]

@@ -84,7 +84,8 @@ class RemoteKernel(CpuKernel):
         self._device = device
         code = np.frombuffer(self.build.image.code, np.uint8)
         with device.talking():
-            parts = map(device.tensor, (np.array(build_words(self), np.int64), code, self.build.weights))
+            words = np.array(build_words(self), np.int64)
+            parts = device.tensor(words), device.tensor(code), device.tensor(self.build.weights)
             self._handle = device.functions["open_block"](*parts, self.threads)
         if not self._handle:
             raise UnsupportedError(f"{device.address}: has no memory for the block, or does not let it run")

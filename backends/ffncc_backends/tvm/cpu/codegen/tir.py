@@ -17,8 +17,9 @@ from ffncc_backends.tvm.cpu.runtime.abi import WORD
 from ffncc_backends.tvm.cpu.runtime.image import Image
 from ffncc_backends.tvm.cpu.runtime.targets import Target
 from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
+from tvm.tirx.script import builder
 
+T: Any = builder
 Expr = Any  # A TIR expression, or a Python int where an int64 is meant.
 
 
@@ -145,11 +146,11 @@ class Module:
     @contextmanager
     def function(self, name: str, arguments: int) -> Iterator[list[Expr]]:
         """A C function that takes int64s and returns nothing."""
-        with IRBuilder() as builder, T.prim_func(s_tir=True):
+        with IRBuilder() as context, T.prim_func(s_tir=True):
             T.func_name(name)
             T.func_ret(tvm.ir.TupleType([]))
             yield [T.arg(f"a{i}", T.int64()) for i in range(arguments)]
-        self._functions[name] = builder.get()
+        self._functions[name] = context.get()
 
     def llvm(self, dtype: str, body: str, *arguments: Expr) -> Expr:
         """Inline LLVM IR. `body` reads %a0, %a1, ... and, unless `dtype` is void, defines %r."""

@@ -38,7 +38,7 @@ class Build:
 def _data(array: Floats) -> int:
     """An array's address, in a third of the time that `array.ctypes` takes."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     except TypeError:  # It is read-only.
         return array.ctypes.data
 
