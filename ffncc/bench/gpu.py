@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -26,6 +27,7 @@ from ffncc.report import printable
 from ffncc.tuning import tune
 from ffncc.units import format_seconds
 from ffncc_backends.tvm.cuda.kernel import CudaKernel
+from ffncc_backends.tvm.cuda.tiles import ROUNDED_TILES
 
 TOKENS = (1, 8, 128, 1024, 8192)
 CHECKED_COUNTS = (3, 131)  # Both leave part of a tile empty.
@@ -96,15 +98,12 @@ class Race:
         """Each tile, with whole sums and with split ones."""
         self.kernel.load(every_candidate=True)
         for tokens in CHECKED_COUNTS:
-            first, choices = self.kernel.schedule(tokens), self.kernel.choices(tokens)
-            tiles = {tile for knob, values in choices.items() if knob.startswith("tile") for tile in values}
-            for tile in sorted(tiles):
-                for splits in (1, 3):
-                    wanted = {knob: tile if knob.startswith("tile") else splits for knob in choices}
-                    schedule = {knob: v if v in choices[knob] else first[knob] for knob, v in wanted.items()}
-                    self.kernel.set_schedule(tokens, schedule)
-                    if not self._is_right(tokens):
-                        raise AccuracyError(f"{self.name}: is wrong on {tokens} tokens with {schedule}")
+            first = self.kernel.schedule(tokens)
+            for tile, splits in itertools.product(range(len(ROUNDED_TILES)), (1, 3)):
+                schedule = self.kernel.uniform_schedule(tokens, tile, splits)
+                self.kernel.set_schedule(tokens, schedule)
+                if not self._is_right(tokens):
+                    raise AccuracyError(f"{self.name}: is wrong on {tokens} tokens with {schedule}")
             self.kernel.set_schedule(tokens, first)
 
     def cells(self, counts: Sequence[int], tune_seconds: float, mode: str, rounds: int) -> Iterator[Cell]:

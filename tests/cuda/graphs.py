@@ -23,8 +23,6 @@ def error_of(kernel, graph, tokens):
 
 
 def force(kernel, tokens, tile, splits=1):
-    """Give every product that tile, and that many splits if it can have any."""
-    choices = kernel.choices(tokens)
-    schedule = {knob: tile if knob.startswith("tile") else splits for knob in choices}
-    fixed = {knob: values[0] for knob, values in choices.items() if len(values) == 1}
-    kernel.set_schedule(tokens, schedule | fixed)
+    schedule = kernel.uniform_schedule(tokens, tile, splits)
+    assert all(value == tile for knob, value in schedule.items() if knob.startswith("tile"))
+    kernel.set_schedule(tokens, schedule)

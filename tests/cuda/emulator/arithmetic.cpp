@@ -6,7 +6,10 @@
 #include "machine.h"
 
 namespace {
-struct Fragments { float* sums; const uint32_t *a, *b; };
+struct Fragments {
+  float* sums;
+  const uint32_t *a, *b;
+};
 
 // Where a lane's `value`-th number lies, as (row + rows * column). These are the layouts of CUTLASS's
 // MMA_Traits for SM80_16x8x8_F32TF32TF32F32_TN and SM80_16x8x16_F32BF16BF16F32_TN.
@@ -20,7 +23,8 @@ struct Layout {
 constexpr Layout kTf32A{{16, 1}, {8, 64, 0}}, kTf32B{{8, 1}, {32, 0, 0}};
 constexpr Layout kBf16A{{32, 1}, {16, 8, 128}}, kBf16B{{16, 1}, {8, 64, 0}}, kSums{{32, 1}, {16, 8, 0}};
 
-// A tensor core cuts each term off 24 bits below the largest one, and cuts the sum to float32. It never rounds.
+// A tensor core cuts each term off 24 bits below the largest one, and cuts the sum to float32. It never
+// rounds.
 template <int kCount>
 float add_by_cutting(float sum, const double* products) {
   double exact = sum, largest = std::abs(sum);
@@ -42,8 +46,10 @@ void multiply(void** lanes) {
   double a[16 * kDepth], b[8 * kDepth], products[kDepth];
   for (int lane = 0; lane < 32; ++lane) {
     const Fragments& own = *static_cast<Fragments*>(lanes[lane]);
-    for (int value = 0; value < kDepth / 2; ++value) a[(kTf32 ? kTf32A : kBf16A).at(lane, value)] = number(own.a, value);
-    for (int value = 0; value < kDepth / 4; ++value) b[(kTf32 ? kTf32B : kBf16B).at(lane, value)] = number(own.b, value);
+    for (int value = 0; value < kDepth / 2; ++value)
+      a[(kTf32 ? kTf32A : kBf16A).at(lane, value)] = number(own.a, value);
+    for (int value = 0; value < kDepth / 4; ++value)
+      b[(kTf32 ? kTf32B : kBf16B).at(lane, value)] = number(own.b, value);
   }
   for (int lane = 0; lane < 32; ++lane)
     for (int value = 0; value < 4; ++value) {
@@ -60,7 +66,8 @@ uint32_t round_to_16_bits(float x, int fraction) {
   if (std::isnan(x)) return 0x7FFF;
   const int exponent = std::clamp(x ? std::ilogb(x) : -bias, 1 - bias, bias + 1);
   const double steps = std::nearbyint(std::ldexp(double(std::abs(x)), fraction - exponent));
-  return std::signbit(x) << 15 | uint32_t(std::min<double>(((exponent + bias - 1) << fraction) + steps, infinity));
+  return std::signbit(x) << 15 |
+         uint32_t(std::min<double>(((exponent + bias - 1) << fraction) + steps, infinity));
 }
 
 // An approximate instruction's result: one ulp off, unless it is a power of two.
@@ -77,7 +84,10 @@ void ptx::mma(bool tf32, float* sums, const uint32_t* a, const uint32_t* b) {
 
 float __shfl_xor_sync(unsigned mask, float value, int distance, int width) {
   require(mask == ~0u && width == kWarp, "only shuffles of a whole warp are emulated");
-  struct Exchange { float given, taken; int distance; } own{value, 0, distance};
+  struct Exchange {
+    float given, taken;
+    int distance;
+  } own{value, 0, distance};
   meet_warp(&own, [](void** lanes) {
     Exchange** all = reinterpret_cast<Exchange**>(lanes);
     for (unsigned lane = 0; lane < kWarp; ++lane) all[lane]->taken = all[lane ^ all[lane]->distance]->given;
@@ -87,12 +97,17 @@ float __shfl_xor_sync(unsigned mask, float value, int distance, int width) {
 
 void ptx::cvt_f32_f16(float& to, uint16_t from) {
   const int exponent = from >> 10 & 31, fraction = from & 1023;
-  to = exponent == 31 ? (fraction ? NAN : INFINITY) : std::ldexp(fraction + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+  to = exponent == 31 ? (fraction ? NAN : INFINITY)
+                      : std::ldexp(fraction + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
   if (from >> 15) to = -to;
 }
 
-void ptx::cvt_rn_f16x2_f32(uint32_t& to, float high, float low) { to = round_to_16_bits(high, 10) << 16 | round_to_16_bits(low, 10); }
-void ptx::cvt_rn_bf16x2_f32(uint32_t& to, float high, float low) { to = round_to_16_bits(high, 7) << 16 | round_to_16_bits(low, 7); }
+void ptx::cvt_rn_f16x2_f32(uint32_t& to, float high, float low) {
+  to = round_to_16_bits(high, 10) << 16 | round_to_16_bits(low, 10);
+}
+void ptx::cvt_rn_bf16x2_f32(uint32_t& to, float high, float low) {
+  to = round_to_16_bits(high, 7) << 16 | round_to_16_bits(low, 7);
+}
 void ptx::max_NaN_f32(float& to, float a, float b) { to = std::isunordered(a, b) ? NAN : std::max(a, b); }
 void ptx::min_NaN_f32(float& to, float a, float b) { to = std::isunordered(a, b) ? NAN : std::min(a, b); }
 void ptx::div_full_f32(float& to, float a, float b) { to = approximately(a / b); }

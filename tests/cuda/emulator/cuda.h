@@ -10,10 +10,13 @@
 #define __shared__ __attribute__((weak))
 #define CUDART_INF_F __builtin_inff()
 
-struct Dim3 { unsigned x, y, z; };
+struct Dim3 {
+  unsigned x, y, z;
+};
 extern Dim3 threadIdx, blockIdx;
 
-extern "C" float fmaf(float, float, float), fabsf(float), fmaxf(float, float), fminf(float, float), sqrtf(float), expf(float);
+extern "C" float fmaf(float, float, float), fabsf(float), fmaxf(float, float), fminf(float, float),
+    sqrtf(float), expf(float);
 inline int min(int a, int b) { return a < b ? a : b; }
 
 void __syncthreads();

@@ -10,8 +10,17 @@
 
 namespace {
 constexpr int kInvalid = 1, kRelaxed = 2, kDefaultSharedLimit = 48 << 10, kSharedLimitAttribute = 97;
-struct Function { void (*entry)(void**); unsigned parameters, max_threads; int shared_limit; };
-struct Launch { Function* function; Dim3 grid; unsigned threads, shared_bytes; std::vector<uint64_t> arguments; };
+struct Function {
+  void (*entry)(void**);
+  unsigned parameters, max_threads;
+  int shared_limit;
+};
+struct Launch {
+  Function* function;
+  Dim3 grid;
+  unsigned threads, shared_bytes;
+  std::vector<uint64_t> arguments;
+};
 
 std::mutex one_at_a_time;
 thread_local int contexts, capture_mode;
@@ -33,11 +42,10 @@ int run(Launch& launch) {
 }
 }  // namespace
 
-#define IN_CONTEXT \
+#define IN_CONTEXT                     \
   std::lock_guard turn(one_at_a_time); \
   if (!contexts) return fail("no context is current");
-#define OUTSIDE_CAPTURE \
-  IN_CONTEXT if (capturing) return fail("not permitted while a stream is capturing");
+#define OUTSIDE_CAPTURE IN_CONTEXT if (capturing) return fail("not permitted while a stream is capturing");
 
 extern "C" {
 int cuInit(unsigned) { return start_status; }
@@ -47,23 +55,28 @@ int cuDeviceGetName(char* name, int size, int) { return strncpy(name, "Emulator"
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attributes.at(attribute), 0; }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &attributes, 0; }
 int cuCtxGetDevice(int* device) { return contexts ? *device = 0 : kInvalid; }
-int cuCtxPushCurrent_v2(void* context) { return context == &attributes ? ++contexts, 0 : fail("no such context"); }
+int cuCtxPushCurrent_v2(void* context) {
+  return context == &attributes ? ++contexts, 0 : fail("no such context");
+}
 int cuCtxPopCurrent_v2(void**) { IN_CONTEXT return --contexts, 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 int cuCtxSynchronize() { OUTSIDE_CAPTURE return 0; }
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
-  OUTSIDE_CAPTURE return bytes ? *address = allocate(bytes), 0 : fail("an allocation of no bytes");
+  OUTSIDE_CAPTURE return bytes ? * address = allocate(bytes), 0 : fail("an allocation of no bytes");
 }
 int cuMemFree_v2(void* address) {
-  IN_CONTEXT if (capturing && capture_mode != kRelaxed) return fail("not permitted while a stream is capturing");
+  IN_CONTEXT if (capturing &&
+                 capture_mode != kRelaxed) return fail("not permitted while a stream is capturing");
   return broken_guards += !release(address), 0;
 }
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
-  OUTSIDE_CAPTURE return host_access(to, bytes, true) ? memcpy(to, from, bytes), 0 : fail("a copy out of bounds");
+  OUTSIDE_CAPTURE return host_access(to, bytes, true) ? memcpy(to, from, bytes),
+      0                                               : fail("a copy out of bounds");
 }
 int cuMemcpyDtoH_v2(void* to, const void* from, size_t bytes) {
-  OUTSIDE_CAPTURE return host_access(from, bytes, false) ? memcpy(to, from, bytes), 0 : fail("a copy out of bounds");
+  OUTSIDE_CAPTURE return host_access(from, bytes, false) ? memcpy(to, from, bytes),
+      0                                                  : fail("a copy out of bounds");
 }
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void*) {
   IN_CONTEXT return host_access(to, bytes, true) ? memset(to, value, bytes), 0 : fail("a fill out of bounds");
@@ -76,18 +89,22 @@ int cuModuleLoadData(void** module, const char* image) {
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
   IN_CONTEXT if (!dlsym(module, name)) return fail("no kernel of that name");
   const unsigned* counts = static_cast<unsigned*>(dlsym(module, "parameters_and_threads"));
-  *function = new Function{reinterpret_cast<void (*)(void**)>(dlsym(module, "entry")), counts[0], counts[1], kDefaultSharedLimit};
+  *function = new Function{reinterpret_cast<void (*)(void**)>(dlsym(module, "entry")), counts[0], counts[1],
+                           kDefaultSharedLimit};
   return 0;
 }
 int cuFuncSetAttribute(Function* function, int, int bytes) {
-  IN_CONTEXT return bytes > attributes.at(kSharedLimitAttribute) ? fail("too much shared memory") : (function->shared_limit = bytes, 0);
+  IN_CONTEXT return bytes > attributes.at(kSharedLimitAttribute) ? fail("too much shared memory")
+                                                                 : (function->shared_limit = bytes, 0);
 }
 
-int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                   unsigned threads_z, unsigned shared_bytes, void* stream, void** arguments, void** extra) {
+int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                   unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* stream,
+                   void** arguments, void** extra) {
   IN_CONTEXT
   if (!x || !y || !z || x >> 31 || y >> 16 || z >> 16) return fail("the grid is out of range");
-  if (threads % kWarp || threads > function->max_threads || threads > kMaxThreads || threads_y * threads_z != 1 || extra)
+  if (threads % kWarp || threads > function->max_threads || threads > kMaxThreads ||
+      threads_y * threads_z != 1 || extra)
     return fail("the block is out of range");
   if (shared_bytes > unsigned(function->shared_limit)) return fail("too much shared memory");
   Launch launch{function, {x, y, z}, threads, shared_bytes, {}};
@@ -98,18 +115,26 @@ int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsig
 }
 
 // The clock ticks a millisecond for each launch.
-int cuEventCreate(long** event, unsigned) { IN_CONTEXT return *event = new long, 0; }
-int cuEventRecord(long* event, void*) { IN_CONTEXT return *event = launches, 0; }
+int cuEventCreate(long** event, unsigned) { IN_CONTEXT return * event = new long, 0; }
+int cuEventRecord(long* event, void*) { IN_CONTEXT return * event = launches, 0; }
 int cuEventSynchronize(long*) { OUTSIDE_CAPTURE return 0; }
-int cuEventElapsedTime(float* milliseconds, long* start, long* end) { return *milliseconds = *end - *start, 0; }
+int cuEventElapsedTime(float* milliseconds, long* start, long* end) {
+  return *milliseconds = *end - *start, 0;
+}
 
 void set_attribute(int attribute, int value) { attributes[attribute] = value; }
 void set_start_status(int status) { start_status = status; }
 void set_backwards(int value) { backwards = value; }
-void set_capturing(int value) { if ((capturing = value)) captured.clear(); }
-void adopt_memory(void* address, size_t bytes) { std::lock_guard turn(one_at_a_time); adopt(address, bytes); }
+void set_capturing(int value) {
+  if ((capturing = value)) captured.clear();
+}
+void adopt_memory(void* address, size_t bytes) {
+  std::lock_guard turn(one_at_a_time);
+  adopt(address, bytes);
+}
 int replay() {
-  for (Launch& launch : captured) if (run(launch)) return kInvalid;
+  for (Launch& launch : captured)
+    if (run(launch)) return kInvalid;
   return 0;
 }
 void tick() { ++launches; }

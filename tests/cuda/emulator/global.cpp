@@ -13,7 +13,11 @@ constexpr size_t kGuardBytes = 64 << 10;
 constexpr unsigned char kPoison = 0xFF;
 constexpr Moment kUnwritten{0, 0, 0, 0}, kByHost{0, 0, 0, 1};
 
-struct Allocation { size_t bytes; bool owned; std::vector<Moment> writes; };  // one for each two bytes
+struct Allocation {
+  size_t bytes;
+  bool owned;
+  std::vector<Moment> writes;
+};  // one for each two bytes
 std::map<const char*, Allocation> memory;
 std::map<uint32_t, Moment> tickets;  // when each block took its latest
 
@@ -53,7 +57,9 @@ void* allocate(size_t bytes) {
 
 bool release(void* address) {
   char* start = static_cast<char*>(address);
-  auto is_intact = [](const char* zone) { return std::count(zone, zone + kGuardBytes, char(kPoison)) == kGuardBytes; };
+  auto is_intact = [](const char* zone) {
+    return std::count(zone, zone + kGuardBytes, char(kPoison)) == kGuardBytes;
+  };
   const bool intact = is_intact(start - kGuardBytes) && is_intact(start + memory.at(start).bytes);
   memory.erase(start);
   free(start - kGuardBytes);
@@ -63,7 +69,9 @@ bool release(void* address) {
 // Take the memory of a tensor on the CPU as the device's. Whatever overlaps it has been freed since.
 void adopt(void* address, size_t bytes) {
   const char* start = static_cast<char*>(address);
-  std::erase_if(memory, [&](auto& other) { return other.first < start + bytes && start < other.first + other.second.bytes; });
+  std::erase_if(memory, [&](auto& other) {
+    return other.first < start + bytes && start < other.first + other.second.bytes;
+  });
   if (bytes) memory[start] = {bytes, false, std::vector<Moment>(bytes / 2 + 1, kByHost)};
 }
 

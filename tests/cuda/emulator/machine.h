@@ -10,7 +10,9 @@ constexpr unsigned kWarp = 32, kMaxThreads = 1024;
 constexpr unsigned kSharedStart = 1024;  // As on hardware, a kernel's shared memory does not start at 0.
 
 // Who is running. `epoch` counts the barriers that the block has passed, from 1.
-struct Moment { uint32_t launch, block, thread, epoch; };
+struct Moment {
+  uint32_t launch, block, thread, epoch;
+};
 extern Moment now;
 
 // threads.cpp

@@ -12,9 +12,18 @@ long bank_conflicts;
 
 namespace {
 constexpr unsigned kBanks = 32, kSeveral = ~0u;
-struct Word { uint32_t value, writer, written, reader, read; bool in_flight; };
-struct Copy { Word* to; uint32_t values[4], group; };
-struct Copies { std::deque<Copy> pending; uint32_t committed; };
+struct Word {
+  uint32_t value, writer, written, reader, read;
+  bool in_flight;
+};
+struct Copy {
+  Word* to;
+  uint32_t values[4], group;
+};
+struct Copies {
+  std::deque<Copy> pending;
+  uint32_t committed;
+};
 
 std::vector<Word> words;
 std::map<unsigned, Copies> copies;
@@ -33,12 +42,14 @@ void count_conflicts(void* instruction, uint32_t address, unsigned bytes) {
 
 Word* use(void* instruction, uint32_t address, unsigned bytes, bool writing) {
   require(address % bytes == 0, "misaligned shared address");
-  require(address >= kSharedStart && address - kSharedStart + bytes <= 4 * words.size(), "shared address out of bounds");
+  require(address >= kSharedStart && address - kSharedStart + bytes <= 4 * words.size(),
+          "shared address out of bounds");
   if (counting) count_conflicts(instruction, address, bytes);
   Word* first = &words[(address - kSharedStart) / 4];
   for (Word* word = first; word < first + bytes / 4; ++word) {
     require(!word->in_flight, "race: a shared word was used before its copy was awaited");
-    require(word->written != now.epoch || word->writer == now.thread, "race: no barrier after a shared write");
+    require(word->written != now.epoch || word->writer == now.thread,
+            "race: no barrier after a shared write");
     if (writing) {
       require(word->read != now.epoch || word->reader == now.thread, "race: no barrier after a shared read");
       word->writer = now.thread, word->written = now.epoch;
@@ -69,7 +80,8 @@ void ptx::read_shared(uint32_t address, void* to, unsigned bytes) {
 
 void ptx::write_shared(uint32_t address, const void* from, unsigned bytes) {
   Word* word = use(__builtin_return_address(0), address, bytes, true);
-  for (unsigned byte = 0; byte < bytes; byte += 4) memcpy(&word++->value, static_cast<const char*>(from) + byte, 4);
+  for (unsigned byte = 0; byte < bytes; byte += 4)
+    memcpy(&word++->value, static_cast<const char*>(from) + byte, 4);
 }
 
 void ptx::cp_async_cg_shared_global(uint32_t to, const void* from, unsigned bytes, unsigned source_bytes) {

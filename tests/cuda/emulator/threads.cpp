@@ -14,7 +14,11 @@ bool backwards;
 namespace {
 constexpr size_t kStackBytes = 128 << 10;
 enum State { kReady, kAtWarp, kAtBarrier, kDone };
-struct Fiber { jmp_buf start, resume; bool exists, started; State state; };
+struct Fiber {
+  jmp_buf start, resume;
+  bool exists, started;
+  State state;
+};
 
 Fiber fibers[kMaxThreads];
 jmp_buf scheduler;
@@ -64,7 +68,8 @@ void run_block(unsigned threads) {
   for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].started = false;
   for (now.epoch = 1; !fault; ++now.epoch) {
     for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].state = kReady;
-    for (unsigned first = 0; first < threads; first += kWarp) run_warp(backwards ? threads - kWarp - first : first);
+    for (unsigned first = 0; first < threads; first += kWarp)
+      run_warp(backwards ? threads - kWarp - first : first);
     for (unsigned thread = 0; thread < threads && !fault; ++thread)
       if (fibers[thread].state != fibers[0].state) fault = "only some threads reached a barrier";
     if (fibers[0].state == kDone) return;

@@ -116,6 +116,12 @@ class CudaKernel:
             choices[f"splits_{place}"] = (ESTIMATED, *splits) if len(splits) > 1 else (ESTIMATED,)
         return choices
 
+    def uniform_schedule(self, tokens: int, tile: int, splits: int) -> Schedule:
+        """The present schedule, with that tile and so many splits for each product that can have them."""
+        choices = self.choices(tokens)
+        wanted = {knob: tile if knob.startswith("tile") else splits for knob in choices}
+        return {**self.schedule(tokens), **{knob: v for knob, v in wanted.items() if v in choices[knob]}}
+
     def schedule(self, tokens: int) -> Schedule:
         return dict(self._schedules[self._range_of(tokens)])
 
