@@ -41,8 +41,10 @@ class Compiled:
         # A clean batch goes straight to the kernel: on a tiny block, these tests are most of a call.
         if type(x) is np.ndarray and x.dtype is FLOAT32 and residual is None and not self.has_residual_input:
             shape = x.shape
-            if len(shape) == 2 and shape[1] == self.d_model and shape[0] and x.flags.carray:
-                return self.kernel(x, None)
+            if x.size and shape[-1:] == (self.d_model,) and x.flags.carray:
+                if len(shape) == 2:
+                    return self.kernel(x, None)
+                return self.kernel(x.reshape(-1, self.d_model), None).reshape(*shape[:-1], self.d_out)
         if self._on_device and is_on_gpu(x):
             if residual is not None and not is_on_gpu(residual):
                 raise InputError("residual: is in host memory, but x is on a GPU; move it there")

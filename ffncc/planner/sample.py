@@ -67,6 +67,3 @@ def _choose(x: Array) -> Array:
 
 def _spread(count: int, wanted: int) -> Array:
     return np.arange(wanted) * count // wanted
-
-
-read_sample = reference_for

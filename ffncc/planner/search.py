@@ -159,7 +159,8 @@ class _Search:
         safe = {None, Format("bfloat16")}
         allowed = [precision for precision in offered if {precision.inputs, precision.weights} <= safe]
         allowed = allowed if self.options.tolerance >= BFLOAT16_TOLERANCE else []
-        formats = (f for p in offered if p not in allowed for f in (p.inputs, p.weights) if f)
+        usable = safe if allowed else {None}
+        formats = (f for p in offered for f in (p.inputs, p.weights) if f and f not in usable)
         if kinds := ", ".join(dict.fromkeys(format.kind for format in formats)):
             self.notes.append(
                 f"a sample of {MIN_TOKENS} or more real tokens would let the planner try {kinds}"
