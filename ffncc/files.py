@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +14,15 @@ from ffncc.errors import InputError
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only when the block ends without an error."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
+        raise InputError(f"{path}: cannot write it: it is not a regular file; name one")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         try:
             with partial.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, partial)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

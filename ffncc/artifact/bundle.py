@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffncc.artifact.probes import Probes
-from ffncc.check import CANCELLATION_FACTOR, probes
+from ffncc.check import Reference
 from ffncc.compiled import Compiled
 from ffncc.compiler import build
 from ffncc.errors import AccuracyError, UnsupportedError
@@ -16,6 +16,11 @@ from ffncc.ir.record import from_record
 from ffncc.ir.reference import evaluate
 from ffncc_backends.tvm.cpu.kernel import CpuKernel
 from ffncc_backends.tvm.cpu.runtime.targets import TARGETS, find_target
+
+# The allowance for cancelling maths is slow to find, so a token gets it only if one run in float32
+# comes within this factor of the tolerance.
+_LUCK = 16
+_SMALL = 100_000  # weights. With so few outputs, one run can be lucky by any factor.
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ def bundle(compiled: Compiled, also: Sequence[str]) -> Bundle:
         )
     planned = from_record(compiled.record, first.unpack(), compiled.report.name)
     stored = _probes(planned, compiled.report.tolerance)
+    if first.runs_here:
+        _error(first, stored, compiled)  # What would fail at load fails now.
     built = {first.build.target.name: (first, compiled.report.error)}
     for name in [also] if isinstance(also, str) else also:
         target = find_target(name.lower())
@@ -58,9 +65,10 @@ def _error(kernel: CpuKernel, stored: Probes, compiled: Compiled) -> float:
 
 def _probes(planned: Graph, tolerance: float) -> Probes:
     """Made-up tokens, never the user's sample: that may be private, and the file travels."""
-    x, residual = probes(planned)
-    exact, rounded = evaluate(planned, x, residual), evaluate(planned, x, residual, np.float32)
-    sound = np.isfinite(rounded).all(axis=-1)  # With eps = 0, a token of zeros has no answer.
-    size, rounding = (np.linalg.norm(rows[sound], axis=-1) for rows in (exact, rounded - exact))
-    allowed = np.maximum(tolerance * size, CANCELLATION_FACTOR * rounding)
-    return Probes(x[sound], None if residual is None else residual[sound], exact[sound], allowed)
+    reference = Reference(planned)
+    exact, rounded = reference.exact, evaluate(planned, reference.x, reference.residual, np.float32)
+    allowed, rounding = tolerance * np.linalg.norm(exact, axis=-1), np.linalg.norm(rounded - exact, axis=-1)
+    for token in np.flatnonzero((rounding * _LUCK >= allowed) | (planned.parameters < _SMALL)):
+        allowed[token] = max(allowed[token], reference._allowance(int(token)))
+    sound = np.isfinite(rounding)  # With eps = 0, a token of zeros has no answer.
+    return Probes(*reference.inputs(sound), exact[sound], allowed[sound])

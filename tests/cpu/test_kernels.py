@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ffncc import UnsupportedError
 from ffncc.ir import BFLOAT16, Format, Precision, Weight
-from ffncc.ir.block import Block, Dense
+from ffncc.ir.block import Block, Dense, FeedForward
 from ffncc.ir.reference import evaluate
 from ffncc_backends.tvm.cpu import schedule
 from ffncc_backends.tvm.cpu.arithmetic import offered_precisions
@@ -154,6 +154,36 @@ def test_extreme_scales_and_many_outlier_channels_stay_accurate(target, form):
     x[:20, ::7] *= 1000
     x = np.concatenate([x * np.float32(scale) for scale in (1, 1e-15, 1e15, 1e-28, 1e28)])
     assert worst_error(kernel_for(graph, target)(x, None), evaluate(graph, x)) < 2e-6
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e15])
+def test_a_gate_that_squares_an_extreme_scale_stays_accurate(scale):
+    parts = (
+        Parts(i).rng.normal(0, 0.01, shape)
+        for i, shape in enumerate([(D_FF, D_MODEL), (D_MODEL, D_FF), (D_FF, D_MODEL)])
+    )
+    up, down, gate = (Dense(Weight(f"w{i}", values.astype(np.float32))) for i, values in enumerate(parts))
+    graph = Block(D_MODEL, FeedForward(up, down, "silu", gate)).graph()
+    x = make_inputs(graph, 40)[0] * np.float32(scale)
+    assert worst_error(kernel_for(graph)(x, None), evaluate(graph, x)) < 2e-6
+
+
+def test_the_tallest_block_of_the_widest_band_fits():
+    graph, precision = make_graph("llama", 32, 1536), Precision(Format("int8", 512), Format("int8", 512))
+    target = next(
+        (name for name in RUNNABLE if name in ("avx512-vnni", "avx2", "aarch64-dot")), "aarch64-dot"
+    )
+    kernel, (x, _) = kernel_for(graph, target, precision, threads=1), make_inputs(graph, 1024)
+    expected = kernel(x, None)
+    kernel.set_schedule(1024, {"block_rows": 1024, "tasks_per_thread": 1})
+    assert kernel(x, None).tobytes() == expected.tobytes()
+
+
+def test_a_schedule_tuned_on_all_threads_can_use_more_elsewhere():
+    kernel = kernel_for(make_graph("transformer", D_MODEL, D_FF), threads=2)
+    kernel.set_schedule(1024, kernel.schedule(1024))
+    kernel.threads = 8
+    assert kernel.schedule(1024)["threads"] == 8
 
 
 def guarded(size, at_end):

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import pickle
 import platform
 import random
 import shutil
@@ -204,3 +205,17 @@ def test_a_header_of_nonsense_gives_a_graph_or_an_error(tmp_path):
         except ffncc.Error:
             refused += 1
     assert 300 < refused < 600
+
+
+def test_a_block_whose_maths_cancels_loads_whenever_it_compiles(tmp_path):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        weights = {"w1": rng.standard_normal((256, 1)), "w2": rng.standard_normal((1, 256))}
+        f = ffncc.compile(ffncc.load({"activation": "gelu", "weights": weights}))
+        f.save(tmp_path / "block.ffn")
+        assert ffncc.load_compiled(tmp_path / "block.ffn")([0.5]) == f([0.5])
+
+
+def test_pickling_points_at_save(saved):
+    with pytest.raises(ffncc.UnsupportedError, match="save"):
+        pickle.dumps(saved[1])

@@ -15,6 +15,7 @@ _PIECES = {"float32": 3, "bfloat16x2": 2, "float16": 2, "bfloat16": 1, "int8": 1
 
 # Vector sums restart after this many terms, which keeps a long sum's rounding error near a short one's.
 _FLOAT_GROUP = 256
+_MAX_GROUP = 512  # Scratch memory is sized for this.
 
 # AMX has eight tile registers of 16 rows: 2 × 2 for sums, two for inputs and two for weights.
 AMX_HALF, AMX_ROWS, AMX_VECTORS = 16, 32, 2
@@ -44,6 +45,14 @@ class Arithmetic:
     @property
     def input_pieces(self) -> int:
         return _PIECES[self.inputs] if self.operand == "bfloat16" else 1
+
+    @property
+    def input_gain(self) -> float:
+        """AMX flushes subnormal products, and the last pieces' are 2^-16 of the first's.
+
+        Inputs are raised by this and sums lowered again, which centres the range of full accuracy.
+        """
+        return 2.0**10 if self.input_pieces == 3 else 1.0
 
     @property
     def weight_pieces(self) -> int:
@@ -121,9 +130,10 @@ def choose_arithmetic(target: Target, amx: bool, matmul: MatMul) -> Arithmetic:
             arithmetic = Arithmetic(
                 amx, kind, "float32", "float32" if widen else stored, group or _FLOAT_GROUP
             )
-    if not supported or group % arithmetic.chunk or group & (group - 1):
+    if not supported or group % arithmetic.chunk or group & (group - 1) or group > _MAX_GROUP:
         raise UnsupportedError(
-            f"{matmul.w.name}: {target.name} has no kernel for {Precision(inputs, weights)}"
+            f"{target.name} has no kernel for {Precision(inputs, weights)}; plan for that target from the "
+            "block's source, with its own compile"
         )
     return arithmetic
 

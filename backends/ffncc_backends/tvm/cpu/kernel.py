@@ -118,8 +118,11 @@ class CpuKernel(NativeBlock):
         }
         if any(name not in limits or value not in limits[name][1] for name, value in schedule.items()):
             raise UnsupportedError(f"the schedule {dict(schedule)} is outside this kernel's limits")
+        row = TOKEN_RANGES.index(tokens)
         for name, value in schedule.items():
-            self.schedules[TOKEN_RANGES.index(tokens), limits[name][0]] = value
+            self.schedules[row, limits[name][0]] = value
+        if schedule.get("threads") == self.threads:  # "All of them" stays so where a saved block has more.
+            self.schedules[row, Knob.THREADS] = max(self.threads, self.build.schedules[row, Knob.THREADS])
 
     def time(self, tokens: int) -> float:
         x, residual = timing_inputs(tokens, self.widths["x"], self.widths.get("residual"))

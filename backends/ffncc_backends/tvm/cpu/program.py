@@ -12,7 +12,7 @@ from ffncc_backends.tvm.cpu.runtime.targets import Target
 # A thread's own scratch holds a task's sums, converted weights, and odds and ends. The first two
 # bound the schedules: a task never has more sums, and a block is never deeper.
 MAX_BLOCK_ROWS, MAX_BLOCK_DEPTH = 1024, 4096
-SUMS_BYTES = 4 << 20
+SUMS_BYTES = 5 << 20  # The tallest block by the widest band, 512 gated columns, takes just over 4 MiB.
 STAGING_BYTES = (MAX_BLOCK_DEPTH + 64) * 256
 
 

@@ -110,6 +110,8 @@ def _define_run(module: Module, program: Program, threads: Threads) -> None:
         count = knobs[Knob.THREADS] = minimum(knobs[Knob.THREADS], module.word(block, Block.THREADS))
         if program.amx:
             knobs[Knob.TILE_ROWS] = select(tokens < AMX_HALF, tokens, program.tile_rows)
+        else:  # Few tokens go in tiles of equal height: 8 as 4 + 4 and not 6 + 2.
+            knobs[Knob.TILE_ROWS] = even_share(tokens, knobs[Knob.TILE_ROWS], 1)
         fields = {
             Job.WEIGHTS: module.word(block, Block.WEIGHTS),
             Job.X: x,

@@ -40,12 +40,14 @@ class _Task(NamedTuple):
     first: Expr
     rows: Expr
     tiles: Expr
+    tile_rows: Expr  # of the first
     start: Expr
     stop: Expr
 
 
-def block_rows(frame: Frame) -> Expr:
-    return even_share(frame.count, frame.knob(Knob.BLOCK_ROWS), frame.tile_rows)
+def block_rows(frame: Frame, least_blocks: Expr = 1) -> Expr:
+    most = minimum(frame.knob(Knob.BLOCK_ROWS), ceil_div(frame.count, least_blocks))
+    return even_share(frame.count, most, frame.tile_rows)
 
 
 class ProductTasks:
@@ -61,13 +63,15 @@ class ProductTasks:
         self.group_chunks = max(1, stage.source.arithmetic.group // stage.source.arithmetic.chunk)
         self.bands = -(-self.panels // self.band)
 
-        self.block_rows = block_rows(frame)
+        tasks = let(frame.knob(Knob.THREADS) * frame.knob(Knob.TASKS_PER_THREAD))
+        # With more threads than bands, they share out the rows too. Experts already give many blocks.
+        self.block_rows = block_rows(frame, 1 if self.route else ceil_div(tasks, self.bands))
         self.row_blocks = ceil_div(frame.count, self.block_rows)
         if self.route:  # The most that sorting can make: the count must not depend on the data.
             pairs = frame.count * self.route.width
             self.row_blocks = minimum(minimum(pairs, self.route.experts) + div(pairs, self.block_rows), pairs)
         fitting = div(SUMS_BYTES // (self.band * self.panel_row_bytes), self.block_rows)
-        wanted = ceil_div(frame.knob(Knob.THREADS) * frame.knob(Knob.TASKS_PER_THREAD), self.row_blocks)
+        wanted = ceil_div(tasks, self.row_blocks)
         self.runs = minimum(maximum(wanted, ceil_div(self.bands, fitting)), self.bands)
         self.count = let(self.row_blocks * self.runs)
 
@@ -79,7 +83,8 @@ class ProductTasks:
         )
 
         def multiply(expert: Expr, first: Expr, rows: Expr) -> None:
-            self._multiply(tiles, _Task(expert, first, rows, ceil_div(rows, frame.tile_rows), start, stop))
+            shape = ceil_div(rows, frame.tile_rows), minimum(rows, frame.tile_rows)
+            self._multiply(tiles, _Task(expert, first, rows, *shape, start, stop))
 
         if not self.route:
             first = let(block * self.block_rows)
@@ -153,14 +158,14 @@ class ProductTasks:
             ahead=select(frame.knob(Knob.PREFETCH) > 0, following, weights),
             stream_bytes=stream_bytes,
             # Between them the tiles fetch all of the next panel, as slowly as they can.
-            pace=minimum(ceil_div(stream_bytes, tiles.prefetches(chunks, task.rows) * task.tiles), LINE),
+            pace=minimum(ceil_div(stream_bytes, tiles.prefetches(chunks, task.tile_rows) * task.tiles), LINE),
             staging=frame.staging,
             spare=frame.spare,
         )
 
     def _multiply_panel(self, tiles: Tiles, task: _Task, first: Tile) -> None:
         frame, source = self.frame, self.stage.source
-        fetched = let(tiles.prefetches(first.chunks, task.rows) * first.pace)
+        fetched = let(tiles.prefetches(first.chunks, task.tile_rows) * first.pace)
         with loop(task.tiles) as index:
             row = let(index * frame.tile_rows)
             tile = first._replace(
@@ -190,6 +195,7 @@ class ProductTasks:
         def product(matmul: ir.MatMul, column: Expr) -> Expr:
             panel, inside = div(column - start, self.panel_columns), mod(column - start, self.panel_columns)
             at = inside * (4 * len(stage.matmuls)) + stage.matmuls.index(matmul) * v.bytes
-            return frame.module.load(v.floats, sums, panel * panel_bytes + at)
+            total = frame.module.load(v.floats, sums, panel * panel_bytes + at)
+            return total * v.constant(1 / stage.source.arithmetic.input_gain)
 
         write_row(frame, stage.root, stage.sink, row, start, start + self.band * self.panel_columns, product)

@@ -50,7 +50,8 @@ class _Packer:
 
     def pieces(self, column: Expr) -> None:
         v, count = self.vectors, self.arithmetic.input_pieces
-        rests = [self.values(column), self.values(let(column + v.lanes))]
+        gain = v.constant(self.arithmetic.input_gain)
+        rests = [let(self.values(let(column + half * v.lanes)) * gain) for half in (0, 1)]
         for piece in range(count - 1):
             leads = [v.leading_bfloat16(rest) if count == 3 else v.nearest_bfloat16(rest) for rest in rests]
             self._store(v.two_bfloat16(*leads), column, piece)

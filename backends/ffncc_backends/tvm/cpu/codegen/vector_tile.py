@@ -24,6 +24,9 @@ from ffncc_backends.tvm.cpu.runtime.abi import LINE
 _WORDS = 4
 _TURNS_IN_A_CHUNK = LINE // (4 * _WORDS)
 
+# Tiles this short wait for memory, and have the time to prefetch twice as much.
+_SHORT_TILE_ROWS = 4
+
 # With this many tiles to share them, weights that need widening are widened once, into the staging area.
 _TILES_WORTH_STAGING = 4
 
@@ -46,7 +49,7 @@ class VectorTiles:
 
     def prefetches(self, chunks: Expr, rows: Expr) -> Expr:
         """How many lines of each stream one tile asks for."""
-        return let(chunks * _TURNS_IN_A_CHUNK)
+        return let(chunks * _TURNS_IN_A_CHUNK * select(rows > _SHORT_TILE_ROWS, 1, 2))
 
     def run(self, tile: Tile, rows: Expr, index: Expr, tiles: Expr) -> None:
         """Tile number `index`, of `tiles` that share these weights."""
@@ -92,7 +95,8 @@ class VectorTiles:
             with steps(first, minimum(first + turns_in_a_group, turns), 1) as turn:
                 line = let((turn >> 2) * tile.line_stride + (turn & 3) * (4 * _WORDS))
                 for word in range(_WORDS):
-                    ahead.fetch()
+                    for _ in range(1 if rows > _SHORT_TILE_ROWS else 2):
+                        ahead.fetch()
                     columns = [weights(turn, word, strip) for strip in range(self.strips)]
                     for row, totals in enumerate(sums):
                         kind = "float32" if arithmetic.operand == "float32" else "int32"

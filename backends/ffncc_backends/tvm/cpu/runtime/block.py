@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -53,6 +54,9 @@ class NativeBlock:
         self.schedules[:] = build.schedules
         self._scratch_bytes = 0
         self.threads = threads
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a compiled block cannot be pickled or copied; use f.save and load_compiled")
 
     @property
     def threads(self) -> int:
