@@ -27,9 +27,9 @@ def export_c(
     compiled: Compiled, folder: str | os.PathLike[str], name: str = "ffn", also: Sequence[str] = ()
 ) -> list[Path]:
     """Writes lib`name`.so and `name`.h. `name` also starts every C name in them."""
-    if not re.fullmatch(r"(?!host$)[a-z][a-z0-9_]{0,39}", name):
+    if not re.fullmatch(r"(?!host$)[a-z][a-z0-9_]{1,39}", name):
         raise InputError(
-            f"name is {name!r}; use up to 40 lower-case letters, digits and _, a letter first, not 'host'"
+            f"name is {name!r}; use 2 to 40 lower-case letters, digits and _, a letter first, not 'host'"
         )
     contents = bundle(compiled, also)
     machines = {kernel.build.target.machine for kernel in contents.kernels}

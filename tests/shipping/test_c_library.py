@@ -90,7 +90,7 @@ def test_a_library_with_damaged_weights_fails_its_own_check(tmp_path):
     assert ctypes.CDLL(path).ffn_create(1, ctypes.byref(ctypes.c_void_p())) == 4
 
 
-@pytest.mark.parametrize("name", ["a; int b", "9a", "", "../up", "host"])
+@pytest.mark.parametrize("name", ["a; int b", "9a", "", "../up", "host", "w"])
 def test_a_name_that_is_no_c_name_is_refused(tmp_path, name):
     with pytest.raises(ffncc.InputError, match="name is"):
         ffncc.compile(make_graph("bare")).export_c(tmp_path, name)

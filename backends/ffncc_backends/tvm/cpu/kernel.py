@@ -16,7 +16,7 @@ from ffncc_backends.tvm.cpu.builder import block_image, compiler_digest
 from ffncc_backends.tvm.cpu.limits import Limits
 from ffncc_backends.tvm.cpu.lower import lower
 from ffncc_backends.tvm.cpu.packing import unpack_weights
-from ffncc_backends.tvm.cpu.runtime.abi import TOKEN_RANGES
+from ffncc_backends.tvm.cpu.runtime.abi import TOKEN_RANGES, Knob
 from ffncc_backends.tvm.cpu.runtime.block import Build, Floats, NativeBlock
 from ffncc_backends.tvm.cpu.runtime.memory import allocate
 from ffncc_backends.tvm.cpu.runtime.targets import Target
