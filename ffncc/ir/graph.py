@@ -77,7 +77,7 @@ class Graph:
     @cached_property
     def dataflow(self) -> "nx.DiGraph[Node]":
         """An edge from each value to each of its readers."""
-        import networkx as nx  # Slow to import, and a saved block runs without it.
+        import networkx as nx  # Slow to import, and compiling does without it.
 
         view: nx.DiGraph[Node] = nx.DiGraph()
         view.add_nodes_from(self.nodes)
@@ -85,7 +85,7 @@ class Graph:
         return view
 
     def readers(self, node: Node) -> tuple[Node, ...]:
-        return tuple(self.dataflow.successors(node))
+        return tuple(reader for reader in self.nodes if node in reader.inputs)
 
     def expansion(self) -> dict[Node, Node]:
         """For each node, the node with its meaning in a graph that has only primitives."""
