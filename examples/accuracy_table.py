@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 import transformers
@@ -64,11 +65,21 @@ def layer_inputs(name, groups):
 
 
 def onnxruntime_int8(graph, x):
-    """The output after ONNX Runtime's dynamic quantization, which takes one scale for each batch."""
+    """The output after ONNX Runtime's dynamic quantization, with one scale for each batch of inputs."""
     with TemporaryDirectory() as folder:
-        wide, narrow = Path(folder, "wide.onnx"), Path(folder, "narrow.onnx")
-        ffncc.export_onnx(graph, wide)
-        quantize_dynamic(wide, narrow)
+        exported, folded, narrow = (str(Path(folder, f"{name}.onnx")) for name in ("a", "b", "c"))
+        ffncc.export_onnx(graph, exported)
+        # The quantizer skips weights that lie behind a cast from 16 bits, so constants are folded first.
+        folding = onnxruntime.SessionOptions()
+        folding.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        folding.optimized_model_filepath = folded
+        onnxruntime.InferenceSession(exported, folding)
+        quantize_dynamic(
+            folded, narrow, per_channel=True, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}
+        )
+        products = [node for node in onnx.load(narrow).graph.node if node.op_type == "MatMulInteger"]
+        if len(products) != len(graph.matmuls):
+            raise RuntimeError(f"{graph.name}: ONNX Runtime quantized only {len(products)} matmuls")
         session = onnxruntime.InferenceSession(narrow)
     batches = np.array_split(x, -(-len(x) // max(TIMED_TOKENS)))
     return np.concatenate([session.run(None, {"x": batch[None]})[0][0] for batch in batches])
