@@ -41,7 +41,9 @@ class FeedForward:
             return self.down(n.Activation(self.up(x), self.activation, slope=self.slope))
         gate, up = self.gate(x), self.up(x)
         if self.limit is not None:
-            ones = Weight(f"{self.up.weight.name}.offset", np.ones(self.up.weight.shape[:-1], np.float32))
+            ones = Weight(
+                f"{self.up.weight.name}.offset", np.broadcast_to(np.float32(1), self.up.weight.shape[:-1])
+            )
             gate, up = n.Clip(gate, None, self.limit), n.Bias(n.Clip(up, -self.limit, self.limit), ones)
         return self.down(n.Multiply(n.Activation(gate, self.activation, slope=self.slope), up))
 
