@@ -73,23 +73,23 @@ def _race(
 
     cache, exported = folder / "cache", folder / "model.onnx"
     entries: dict[str, dict[str, Any]] = {name: {} for name in ("ffncc", "torch", *peers)}
+    environment, cold = {"FFNCC_CACHE_DIR": str(cache)}, None
+    if not cache.exists():
+        cache.mkdir()
+        with Worker(threads, environment) as first:
+            first.load(models.Accelerated, workload, threads, options)
+            _, cold = first.call("warm_up")
     with ExitStack() as stack:
         workers: dict[str, Worker] = {}
 
         def enter(name: str, factory: Any, *arguments: object) -> Array:
-            worker = stack.enter_context(Worker(threads, {"FFNCC_CACHE_DIR": str(cache)}))
+            worker = stack.enter_context(Worker(threads, environment))
             worker.load(factory, *arguments)
             output, entries[name] = worker.call("warm_up")
             workers[name] = worker
             return np.asarray(output)
 
         outputs = {"torch": enter("torch", models.Eager, workload, threads)}
-        cold = None
-        if not cache.exists():
-            cache.mkdir()
-            enter("ffncc", models.Accelerated, workload, threads, options)
-            workers["ffncc"].close()
-            cold = entries["ffncc"]
         outputs["ffncc"] = enter("ffncc", models.Accelerated, workload, threads, options)
         inputs = None
         for name in (peer for peer in entries if peer not in outputs):

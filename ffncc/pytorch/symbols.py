@@ -70,12 +70,8 @@ class Symbol:
         name = getattr(op, "__name__", "")
         if name == "dropout" and _is_inactive(*args, **kwargs):
             return self
-        if (
-            name in _CASTS
-            and args
-            and args[0] is self
-            and all(map(self._keeps_values, (*args[1:], *kwargs.values())))
-        ):
+        is_cast = name in _CASTS and bool(args) and args[0] is self
+        if is_cast and all(map(self._keeps_values, (*args[1:], *kwargs.values()))):
             return self
         result = Symbol(op, args, kwargs, self.like, self.tape)
         if self.tape is None and result.name not in POINTWISE and result.name not in ("chunk", "getitem"):
