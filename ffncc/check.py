@@ -124,7 +124,7 @@ class Reference:
             for answer in self._tied_answers(token):
                 errors[row] = min(errors[row], token_errors(y[row, None], answer)[0])
             if errors[row] > tolerance:
-                if not np.linalg.norm(y[row] - exact[row]) <= self._allowance(token):
+                if not np.linalg.norm(y[row] - exact[row]) <= self.allowance(token):
                     return Measurement(float(errors[row]), token, False)
                 excused += 1
         worst = int(np.argmax(errors))
@@ -146,7 +146,7 @@ class Reference:
                 if set(choice) != set(values[route][0]):
                     yield trace(self.graph, *inputs, given={route: choice[None]})[self.graph.output]
 
-    def _allowance(self, token: int) -> float:
+    def allowance(self, token: int) -> float:
         """How far from exact a token may be, however small exact is."""
         if token not in self._allowances:
             distances = np.linalg.norm(self._float32_outputs(token) - self.exact[token], axis=-1)

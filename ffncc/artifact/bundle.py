@@ -69,6 +69,6 @@ def _probes(planned: Graph, tolerance: float) -> Probes:
     exact, rounded = reference.exact, evaluate(planned, reference.x, reference.residual, np.float32)
     allowed, rounding = tolerance * np.linalg.norm(exact, axis=-1), np.linalg.norm(rounded - exact, axis=-1)
     for token in np.flatnonzero((rounding * _LUCK >= allowed) | (planned.parameters < _SMALL)):
-        allowed[token] = max(allowed[token], reference._allowance(int(token)))
+        allowed[token] = max(allowed[token], reference.allowance(int(token)))
     sound = np.isfinite(rounding)  # With eps = 0, a token of zeros has no answer.
     return Probes(*reference.inputs(sound), exact[sound], allowed[sound])

@@ -84,7 +84,7 @@ def _gated64(x: Array, gate: Array) -> Array:
     return np.where(gate == 0, 0, x) * gate
 
 
-TANH_SCALE, TANH_CUBIC = _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 # The meaning of each function in float64. The second argument is quick_gelu's slope.
 FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {

@@ -21,7 +21,7 @@ from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Function, Site
 
 # Other inputs hold worse tokens than the sample does, so the sample must pass with this much to spare.
-_MARGIN = 3
+_MARGIN = 4
 # About what the planner keeps in hand, between a block's measured error and its tolerance.
 _BLOCK_MARGIN = 1.5
 # A block is planned on so many of its tokens, among them the largest. The model is measured on all.

@@ -18,6 +18,8 @@ from ffncc.machine import allowed_threads
 from ffncc.options import Options
 from ffncc_backends.onnx.builder import Piece
 from ffncc_backends.onnx.lower import Lowered, lower, refer_to
+from ffncc_backends.onnx.residency import kept_out_of_memory
+from ffncc_backends.onnx.storage import data_files
 
 _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 
@@ -71,6 +73,11 @@ class FileKernel(_Session):
         settings.add_session_config_entry("session.disable_prepacking", "1")
         settings.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's suffix
         self._open(path, settings)
+        self._data = data_files(path)
+
+    def __call__(self, x: Array, residual: Array | None) -> Array:
+        with kept_out_of_memory(self._data):
+            return super().__call__(x, residual)
 
 
 class OnnxKernel(_Session):

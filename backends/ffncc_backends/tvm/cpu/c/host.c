@@ -27,6 +27,7 @@ typedef struct {
   int64_t record[BLOCK_WORDS];
   host_build build;
   char *code;
+  int64_t threads;
   size_t scratch_bytes;
   void *spare_scratch;
 } host_block;
@@ -138,7 +139,7 @@ static host_block *host_open(const host_build *build, const void *code, const vo
   block->scratch_bytes = build->shared_scratch + threads * build->thread_scratch;
   block->record[BLOCK_WORK] = (int64_t)(pages + build->work);
   block->record[BLOCK_WEIGHTS] = (int64_t)weights;
-  block->record[BLOCK_THREADS] = threads;
+  block->threads = threads;
   block->record[BLOCK_POOL] = (int64_t)POOL.state;
   memcpy(block->record + BLOCK_SCHEDULES, build->schedules, sizeof build->schedules);
   return block;
@@ -146,11 +147,11 @@ static host_block *host_open(const host_build *build, const void *code, const vo
 
 /* Gives 0 if memory or a thread is refused. */
 static int host_run(host_block *block, const void *x, const void *residual, void *y, int64_t tokens) {
-  typedef void (*entry)(void *, const void *, const void *, void *, int64_t, void *);
-  if (!host_grow(block->record[BLOCK_THREADS])) return 0;
+  typedef void (*entry)(void *, const void *, const void *, void *, int64_t, int64_t, void *);
+  if (!host_grow(block->threads)) return 0;
   void *scratch = __atomic_exchange_n(&block->spare_scratch, NULL, __ATOMIC_ACQ_REL);
   if (!scratch && !(scratch = host_allocate(block->scratch_bytes))) return 0;
-  ((entry)(block->code + block->build.run))(block->record, x, residual, y, tokens, scratch);
+  ((entry)(block->code + block->build.run))(block->record, x, residual, y, tokens, block->threads, scratch);
   scratch = __atomic_exchange_n(&block->spare_scratch, scratch, __ATOMIC_ACQ_REL);
   if (scratch) munmap(scratch, block->scratch_bytes);
   return 1;

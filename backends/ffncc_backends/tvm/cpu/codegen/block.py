@@ -103,11 +103,14 @@ def _define_work(module: Module, program: Program, threads: Threads) -> None:
 
 
 def _define_run(module: Module, program: Program, threads: Threads) -> None:
-    with module.function("ffncc_run", 6) as [block, x, residual, y, tokens, job], when(tokens > 0):
+    with (
+        module.function("ffncc_run", 7) as [block, x, residual, y, tokens, most_threads, job],
+        when(tokens > 0),
+    ):
         which = sum(select(tokens > most, 1, 0) for most in TOKEN_RANGES[:-1])
         schedule = let(block + (which * len(Knob) + Block.SCHEDULES) * WORD)
         knobs = {knob: module.word(schedule, knob) for knob in Knob}
-        count = knobs[Knob.THREADS] = minimum(knobs[Knob.THREADS], module.word(block, Block.THREADS))
+        count = knobs[Knob.THREADS] = minimum(knobs[Knob.THREADS], most_threads)
         if program.amx:
             knobs[Knob.TILE_ROWS] = select(tokens < AMX_HALF, tokens, program.tile_rows)
         else:  # Few tokens go in tiles of equal height: 8 as 4 + 4 and not 6 + 2.

@@ -2,7 +2,7 @@
 
 A build exports:
 
-    void ffncc_run(Block *, float *x, float *residual, float *y, int64_t tokens, void *scratch);
+    void ffncc_run(Block *, float *x, float *residual, float *y, int64_t tokens, int64_t threads, void *scratch);
     void ffncc_work(Job *);    /* one thread's share of a run; any number of threads may join */
     void ffncc_serve(Pool *);  /* a pool thread's whole life */
     void ffncc_wake(Pool *);   /* rouses sleeping pool threads, to spin or to see `stop` */
@@ -33,10 +33,9 @@ class Knob(IntEnum):
 class Block(IntEnum):
     WORK = 0  # the address of ffncc_work
     WEIGHTS = 1
-    THREADS = 2
-    POOL = 3
-    BORROWED = 4  # 0, or a function like GOMP_parallel to use in place of the pool
-    SCHEDULES = 5  # a row of knobs for each range
+    POOL = 2
+    BORROWED = 3  # 0, or a function like GOMP_parallel to use in place of the pool
+    SCHEDULES = 4  # a row of knobs for each range
 
 
 BLOCK_WORDS = Block.SCHEDULES + len(TOKEN_RANGES) * len(Knob)

@@ -52,22 +52,10 @@ class NativeBlock:
         self._address = address_of(self._record)
         self.schedules = self._record[abi.Block.SCHEDULES :].reshape(build.schedules.shape)
         self.schedules[:] = build.schedules
-        self._scratch_bytes = 0
-        self.threads = threads
+        self.threads, self._borrowing = threads, False
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a compiled block cannot be pickled or copied; use f.save and load_compiled")
-
-    @property
-    def threads(self) -> int:
-        return int(self._record[abi.Block.THREADS])
-
-    @threads.setter
-    def threads(self, threads: int) -> None:
-        needed = self.build.shared_scratch + threads * self.build.thread_scratch
-        self._scratch_bytes = max(self._scratch_bytes, needed)
-        self._record[abi.Block.THREADS] = threads
-        self._pool_threads = 1 if self._record[abi.Block.BORROWED] else threads
 
     @property
     def runs_here(self) -> bool:
@@ -83,7 +71,7 @@ class NativeBlock:
         0 goes back to ffncc's own.
         """
         self._record[abi.Block.BORROWED] = parallel
-        self.threads = self.threads
+        self._borrowing = bool(parallel)
 
     @cached_property
     def loaded(self) -> LoadedImage:
@@ -100,14 +88,15 @@ class NativeBlock:
 
     @cached_property
     def _entry(self) -> Callable[..., None]:
-        return self.loaded.function("ffncc_run", 6)
+        return self.loaded.function("ffncc_run", 7)
 
     def run(self, x: int, residual: int, y: int, tokens: int) -> None:
         """Takes the addresses of contiguous float32 rows; `y` overlaps neither input."""
-        if POOL.threads < self._pool_threads:
-            POOL.grow(self._pool_threads, self.loaded)
-        scratch = take_scratch(self._scratch_bytes)
-        self._entry(self._address, x, residual, y, tokens, scratch[1])
+        build, threads = self.build, self.threads
+        if POOL.threads < threads and not self._borrowing:
+            POOL.grow(threads, self.loaded)
+        scratch = take_scratch(build.shared_scratch + threads * build.thread_scratch)
+        self._entry(self._address, x, residual, y, tokens, threads, scratch[1])
         SPARE_SCRATCH.append(scratch)
 
     def __call__(self, x: Floats, residual: Floats | None) -> Floats:
