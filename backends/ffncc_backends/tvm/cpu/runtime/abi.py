@@ -2,7 +2,8 @@
 
 A build exports:
 
-    void ffncc_run(Block *, float *x, float *residual, float *y, int64_t tokens, int64_t threads, void *scratch);
+    void ffncc_run(Block *, float *x, float *residual, float *y, int64_t tokens, int64_t threads,
+                   void *scratch);
     void ffncc_work(Job *);    /* one thread's share of a run; any number of threads may join */
     void ffncc_serve(Pool *);  /* a pool thread's whole life */
     void ffncc_wake(Pool *);   /* rouses sleeping pool threads, to spin or to see `stop` */
