@@ -107,10 +107,24 @@ def test_pytorch_in_bfloat16_really_rounds():
     assert 1e-4 < error_of(pytorch.EagerStack, make_graph("bert"), "bfloat16") < 3e-2
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs PyTorch with MKL")
+def test_each_copy_of_weights_that_mkl_packed_gives_the_right_product():
+    x, weight = torch.randn(128, 256), torch.randn(512, 256)
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.to_mkldnn(), 128)
+    source = """class Runner:
+    def call(self, args):
+        y = torch.ops.mkl._mkl_linear.default(args[0], packed, weight, None, 128)
+        return (y,)"""
+    generated = {"torch": torch, "packed": packed, "weight": weight}
+    exec(source, generated)
+    for layer in [pytorch._with_own_constants(generated["Runner"]().call, source) for _ in range(8)]:
+        assert worst_error(layer(x).numpy(), x.double() @ weight.double().T) < 1e-5
+
+
 def test_each_copy_of_inductors_code_reads_constants_of_its_own():
     generated = {"_frozen_param0": torch.ones(3)}
     exec("class Runner:\n def call(self, args): return (_frozen_param0,)", generated)
-    copies = [pytorch._with_own_constants(generated["Runner"]().call)() for _ in range(2)]
+    copies = [pytorch._with_own_constants(generated["Runner"]().call, "")() for _ in range(2)]
     assert [copy.tolist() for copy in copies] == [[1, 1, 1]] * 2
     assert len({tensor.data_ptr() for tensor in (*copies, generated["_frozen_param0"])}) == 3
 

@@ -1,7 +1,9 @@
 """PyTorch, eager and compiled, and transformers' own mixture of experts. A form is a dtype's name."""
 
+import re
 import types
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from ffncc.bench.peers.torch_module import block_module
 from ffncc.bench.stack import Layer, Setup, Stack
 from ffncc.errors import UnsupportedError
 from ffncc.ir import Array, Combine, Graph, Route
+
+_MKL_CALL = re.compile(r"_mkl_linear\.default\(.*, (\w+), (\w+), \w+, (\d+)\)$", re.MULTILINE)
 
 
 def compiled(module: torch.nn.Module) -> Any:
@@ -69,12 +73,16 @@ class CompiledStack(_TorchStack):
         with torch.no_grad():
             compiled(block_module(self.graph, self.dtype))(*inputs)
         [code] = (module for module in PyCodeCache.modules if hasattr(module, "runner"))
-        self.layers = [_with_own_constants(code.call) for _ in range(self.count)]
+        source = Path(str(code.__file__)).read_text()
+        self.layers = [_with_own_constants(code.call, source) for _ in range(self.count)]
 
 
-def _with_own_constants(call: types.MethodType) -> Layer:
+def _with_own_constants(call: types.MethodType, source: str) -> Layer:
     names = call.__func__.__globals__
     copies = {name: value.clone() for name, value in names.items() if isinstance(value, torch.Tensor)}
+    # What MKL packed depends on the address that it lies at, so a copy is packed anew.
+    for packed, plain, rows in _MKL_CALL.findall(source):
+        copies[packed] = torch.ops.mkl._mkl_reorder_linear_weight(names[plain].to_mkldnn(), int(rows))
     function = types.FunctionType(call.__func__.__code__, names | copies)
     return lambda *inputs: function(call.__self__, list(inputs))[0]
 

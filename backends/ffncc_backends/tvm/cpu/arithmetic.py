@@ -65,10 +65,10 @@ class Arithmetic:
         Neighbours share a piece, which then stays in its registers.
         """
         pieces = max(self.input_pieces, self.weight_pieces)
-        order = [(2, 0), (1, 0), (1, 1), (0, 1), (0, 2), (0, 0)] if pieces == 3 else [(1, 0), (0, 0), (0, 1)]
-        if self.weight_pieces == 2 and pieces == 3:
-            order = [(2, 0), (0, 0), (1, 0), (1, 1), (0, 1)]
-        return [(i, j) for i, j in order if i < self.input_pieces and j < self.weight_pieces]
+        order = ((2, 0), (1, 0), (0, 0), (0, 2), (0, 1), (1, 1))
+        return [
+            (i, j) for i, j in order if i < self.input_pieces and j < self.weight_pieces and i + j < pieces
+        ]
 
     @property
     def integer(self) -> bool:

@@ -42,6 +42,7 @@ _ROW_BYTES = AMX_VECTORS * LINE  # of the sums
 
 # A lone tile has no use for weights once it has multiplied them, so it keeps this few chunks, in L1.
 _RING_CHUNKS = 2
+_LINES_AHEAD = 16
 
 
 def configure(module: Module, spare: Expr, tile_rows: Expr) -> None:
@@ -92,8 +93,12 @@ class AmxTiles:
         target = let(tile.staging + (chunk & ring) * self.staged_bytes)
         sources = [let(tile.weights + tile.strip_bytes * strip) for strip in range(AMX_VECTORS)]
         offset, pair = let(chunk * self.chunk_bytes), v.leading_halves()
+        lines = self.chunk_bytes // LINE
         for row in range(AMX_HALF):
             for strip, source in enumerate(sources):
+                for line in range(row * lines // AMX_HALF, (row + 1) * lines // AMX_HALF):
+                    # Read once, these should not push the pieces out of L1.
+                    prefetch(source, offset + (line + _LINES_AHEAD) * LINE, "L1 once")
                 rests = [widened_weights(v, arithmetic.stored, source, offset, 2 * row + i) for i in (0, 1)]
                 for piece in range(arithmetic.weight_pieces):
                     at = (piece * AMX_VECTORS + strip) * _TILE_BYTES + row * LINE
@@ -201,7 +206,7 @@ class AmxTiles:
             held |= {_INPUTS + half: input_piece, _WEIGHTS + strip: weight_piece}
             instruction(dot, *map(T.int8, (_SUMS + 2 * half + strip, _INPUTS + half, _WEIGHTS + strip)))
             for base, offset in near[step * len(near) // len(work) : (step + 1) * len(near) // len(work)]:
-                prefetch(base, offset, level=1)
+                prefetch(base, offset, "L1")
             for part in range(step * parts // len(work), (step + 1) * parts // len(work)):
                 next(staging, None)
                 for _ in range(part * fetches // parts, (part + 1) * fetches // parts):

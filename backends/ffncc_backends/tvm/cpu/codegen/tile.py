@@ -1,7 +1,7 @@
 """What the two kinds of register tile share: their arguments, reading weights, and adding up groups."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ffncc_backends.tvm.cpu.arithmetic import BYTES, Arithmetic
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, instruction, let, pointer, when
@@ -32,8 +32,9 @@ class Tile(NamedTuple):
     spare: Expr
 
 
-def prefetch(base: Expr, offset: Expr, level: int = 2) -> None:
-    instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(4 - level), T.int32(1))
+def prefetch(base: Expr, offset: Expr, into: Literal["L1 once", "L1", "L2"] = "L2") -> None:
+    locality = {"L1 once": 0, "L1": 3, "L2": 2}[into]
+    instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(locality), T.int32(1))
 
 
 class Prefetcher:
