@@ -1,7 +1,8 @@
 """ffncc: a graph compiler for the transformer feed-forward block."""
 
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ffncc.errors import AccuracyError, DeviceError, Error, InputError, ShapeError, UnsupportedError
 
@@ -31,7 +32,14 @@ __all__ = ["AccuracyError", "DeviceError", "Error", "InputError", "ShapeError", 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ffncc' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except UnsupportedError as error:  # An extra is missing, which must not break `hasattr` or `help`.
+        return partial(_refuse, str(error))
+
+
+def _refuse(message: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(message)
 
 
 def __dir__() -> list[str]:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ffncc.check import token_errors
 from ffncc.errors import AccuracyError, Error, InputError
 from ffncc.ir import Array
 from ffncc.options import DEFAULT_TOLERANCE
 from ffncc.planner.sample import MIN_TOKENS
-from ffncc.pytorch.build import TORCH_ROUNDING, Rows, build, worst_error
+from ffncc.pytorch.build import TORCH_ROUNDING, Rows, build
 from ffncc.pytorch.install import patched
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Function, Site
@@ -36,6 +37,7 @@ class Outcome:
     runners: dict[Site, Runner]
     error: float
     tokens: int
+    rows: dict[Site, Rows | None]
 
 
 def spend(model: nn.Module, sites: list[Site], settings: dict[str, Any], sample: Any) -> Outcome:
@@ -51,12 +53,17 @@ def spend(model: nn.Module, sites: list[Site], settings: dict[str, Any], sample:
     if not expected or not all(state.isfinite().all() for state in expected):
         raise InputError("sample: the model gives no finite hidden states for it")
     rows = {site: recorder.rows() for site, recorder in recorders.items()}
+    if not any(rows.values()):
+        raise InputError(
+            f"sample: no block sees {MIN_TOKENS} tokens of it, at least half of them different; "
+            "give more, from real inputs"
+        )
     tokens = max(state.numel() // state.shape[-1] for state in expected)
 
     def measure(runners: dict[Site, Runner]) -> Outcome:
         states = _final_states(model, sample, runners)
-        errors = [worst_error(*pair) for pair in zip(states, expected, strict=False)]
-        return Outcome(runners, float(np.max(errors)) if len(states) == len(expected) else np.inf, tokens)
+        errors = [_worst_error(*pair) for pair in zip(states, expected, strict=False)]
+        return Outcome(runners, max(errors) if len(states) == len(expected) else np.inf, tokens, rows)
 
     runners: dict[Site, Runner] = {}
     each = tolerance
@@ -86,6 +93,13 @@ def spend(model: nn.Module, sites: list[Site], settings: dict[str, Any], sample:
             f"which is past the tolerance of {tolerance:g}"
         )
     return outcome
+
+
+def _worst_error(y: Tensor, expected: Tensor) -> float:
+    if y.shape != expected.shape:
+        return np.inf
+    tables = (each.reshape(-1, each.shape[-1]).double().numpy(force=True) for each in (y, expected))
+    return float(token_errors(*tables).max())
 
 
 def _error(runner: Runner) -> float:

@@ -36,7 +36,7 @@ def build(site: Site, settings: dict[str, Any], rows: Rows | None = None) -> Run
     expected = site.original(
         lambda tensor: tensor.cpu().float() if tensor.is_floating_point() else tensor.cpu()
     )(x, residual)
-    error = worst_error(y, expected, forgive_small=True)
+    error = _disagreement(y, expected)
     if not error <= compiled.options.tolerance + TORCH_ROUNDING:
         raise AccuracyError(
             f"{site.graph.name}: the compiled block differs by {error:.2e} from the module itself"
@@ -44,13 +44,12 @@ def build(site: Site, settings: dict[str, Any], rows: Rows | None = None) -> Run
     return runner
 
 
-def worst_error(y: torch.Tensor, expected: torch.Tensor, forgive_small: bool = False) -> float:
-    """The worst token's relative error. With `forgive_small`, none counts as smaller than the mean token."""
+def _disagreement(y: torch.Tensor, expected: torch.Tensor) -> float:
+    """The worst token's relative error, where none counts as smaller than the mean token."""
     if y.shape != expected.shape:
         return float("inf")
     distances, sizes = (y.double() - expected.double()).norm(dim=-1), expected.double().norm(dim=-1)
-    sizes = sizes.clamp(min=sizes.mean()) if forgive_small else sizes
-    return float(torch.where(distances == 0, 0, distances / sizes).max())
+    return float(torch.where(distances == 0, 0, distances / sizes.clamp(min=sizes.mean())).max())
 
 
 def _batch(

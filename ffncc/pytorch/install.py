@@ -74,9 +74,11 @@ def install(model: nn.Module, runners: Mapping[Site, Runner], report: object) ->
     patches = _without_fast_paths(
         model, [patch for site, runner in runners.items() for patch in site.patches(runner)]
     )
-    for module in {model, *(slot.module for slot in packed)}:
-        patches += [(module, name, partial(guard, module)) for name, guard in _GUARDS.items()]
-    patches += [(model, "train", partial(_train, model)), (model, "ffncc_report", report)]
+    owners = {slot.module for slot in packed}
+    for module in model.modules():
+        if not owners.isdisjoint(module.modules()):
+            patches += [(module, name, partial(guard, module)) for name, guard in _GUARDS.items()]
+    patches.append((model, "ffncc_report", report))
     for slot, weight in packed.items():
         _put(slot, weight)
     for site, runner in runners.items():
@@ -132,6 +134,7 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool
 
 # PyTorch calls each on a module before it goes on to the module's children.
 _GUARDS: dict[str, Callable[..., Any]] = {
+    "train": _train,
     "_apply": _convert,
     "_load_from_state_dict": _load,
     "_save_to_state_dict": _save,

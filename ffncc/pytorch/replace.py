@@ -16,6 +16,7 @@ from ffncc.pytorch.discover import discover
 from ffncc.pytorch.install import install, is_accelerated
 from ffncc.pytorch.memory import trim_heap, unmap_file_pages
 from ffncc.pytorch.report import ModelReport, Replaced
+from ffncc.pytorch.tuning import tune_shapes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,6 +30,7 @@ def accelerate(model: Model, ffn_only: bool = False, **settings: Any) -> Model:
     options = Options.parse(settings)
     _check_model(model)
     settings.pop("sample", None)
+    settings.pop("tune", None)  # The seconds are for the whole model, once its plans are final.
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         report = _replace(model, ffn_only, settings, options)
     trim_heap()
@@ -55,7 +57,7 @@ def _replace(model: nn.Module, ffn_only: bool, settings: dict[str, Any], options
         wanted = "FFN block" if ffn_only else "FFN block or dense layer"
         reasons = "".join(f"; {path}: {reason}" for path, reason in list(left.items())[:3])
         raise UnsupportedError(f"accelerate: found no {wanted} to compile in {type(model).__name__}{reasons}")
-    error, tokens = None, 0
+    error, tokens, rows = None, 0, {}
     if options.sample is None:
         runners = {}
         with progress_bar("Compiling", len(sites)) as show:
@@ -64,7 +66,9 @@ def _replace(model: nn.Module, ffn_only: bool, settings: dict[str, Any], options
                 runners[site] = build(site, settings)
     else:
         outcome = spend(model, sites, settings, options.sample)
-        runners, error, tokens = outcome.runners, outcome.error, outcome.tokens
+        runners, error, tokens, rows = outcome.runners, outcome.error, outcome.tokens, outcome.rows
+    if options.tune:
+        tune_shapes(runners, rows, options.tune)
     replaced = {
         site.graph.name: Replaced(site.kind, _form(site.graph), runner.compiled.report)
         for site, runner in runners.items()

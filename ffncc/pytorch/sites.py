@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ffncc.errors import UnsupportedError
 from ffncc.ir import Graph
 from ffncc.pytorch.symbols import Symbol, misuse
 from ffncc.pytorch.tracing import twin
@@ -121,7 +122,9 @@ class _First:
     place: str
 
     def __call__(self, input: torch.Tensor) -> Symbol:
-        return Symbol(self, (), {}, input, None)
+        # The code may write to the input before the last layer runs. No flag tells: an inference tensor
+        # has no version counter.
+        return Symbol(self, (input.clone(),), {}, input, None)
 
 
 @dataclass(frozen=True)
@@ -130,14 +133,28 @@ class _Last:
     spelling: object
 
     def __call__(self, input: object) -> torch.Tensor:
-        inputs = []
+        firsts = []
 
         def place_of(symbol: Symbol) -> str | None:
             if not isinstance(symbol.op, _First):
                 return None
-            inputs.append(symbol.like)
+            firsts.append(symbol)
             return symbol.op.place
 
-        if spell(input, place_of) != self.spelling or any(x is not inputs[0] for x in inputs):
+        if spell(input, place_of) != self.spelling or any(s.like is not firsts[0].like for s in firsts):
             raise misuse()
-        return self.function(inputs[0], None)
+        x = firsts[0].args[0]
+        for first in firsts[1:]:
+            if first.op is not firsts[0].op:
+                _require_unchanged(x, first.args[0])
+        return self.function(x, None)
+
+
+def _require_unchanged(x: torch.Tensor, other: torch.Tensor) -> None:
+    """One kernel has one input, so a gate and an up projection must have seen the same values."""
+    message = "the input of a block that ffncc.accelerate fused changed in place between its first layers"
+    same = ((x == other) | (x.isnan() & other.isnan())).all()
+    if torch.compiler.is_compiling():
+        torch._assert_async(same, message)  # A branch would break the graph.
+    elif not same:
+        raise UnsupportedError(f"{message}; make that change out of place")

@@ -96,11 +96,6 @@ class Symbol:
         member = getattr(torch.Tensor, name)
         return partial(self.record, member, self) if callable(member) else self.record(getattr, self, name)
 
-    def __iadd__(self, other: Any) -> "Symbol":
-        if self.tape is not None and not self.operands:
-            self.tape.faithful = False  # The caller's own tensor changes.
-        return self.record(torch.Tensor.__add__, self, other)
-
     def __iter__(self) -> Iterator["Symbol"]:
         """As many items as `a, b, c = symbol` asks for; otherwise two."""
         count = 2
@@ -151,6 +146,19 @@ for _name in (
     ),
 ):
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
+
+
+def _in_place(name: str) -> Callable[[Symbol, Any], Symbol]:
+    def apply(self: Symbol, other: Any) -> Symbol:
+        if self.tape is not None and not self.operands:
+            self.tape.faithful = False  # The caller's own tensor changes.
+        return _operator(f"__{name}__")(self, other)
+
+    return apply
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    setattr(Symbol, f"__i{_name}__", _in_place(_name))
 
 
 def misuse() -> UnsupportedError:

@@ -14,17 +14,16 @@ from torch.utils._pytree import tree_map_only
 
 from ffncc.backend import Kernel, Unpackable
 from ffncc.errors import UnsupportedError
-from ffncc.ir import BFLOAT16, Array, Weight
+from ffncc.frontends.tensors import Tensor
+from ffncc.ir import Array, Weight
 
 View = Callable[[torch.Tensor], torch.Tensor]
 _MATMULS = ("mm", "addmm", "bmm", "mv", "addmv", "matmul", "linear")
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().cpu()
-    return (
-        tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
+    """On the CPU, the array shares the tensor's memory."""
+    return Tensor.of("a parameter", tensor).read()
 
 
 @dataclass(frozen=True)

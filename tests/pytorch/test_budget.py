@@ -72,7 +72,12 @@ def test_rounded_weights_are_never_given_out_as_the_originals(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("sample", "message"), [(torch.ones(3, 5), "does not run on it"), (tokens(200) * torch.nan, "no finite")]
+    ("sample", "message"),
+    [
+        (torch.ones(3, 5), "does not run on it"),
+        (tokens(200) * torch.nan, "no finite"),
+        (tokens(20), "no block sees 128"),
+    ],
 )
 def test_a_bad_sample_is_refused_and_the_model_is_as_it_was(sample, message):
     model = mlp()

@@ -5,6 +5,8 @@ import mmap
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +18,7 @@ from torch import nn
 
 import ffncc
 import ffncc.pytorch.build
+import ffncc.tuning
 from ffncc.pytorch import restore
 from ffncc.pytorch.memory import unmap_file_pages
 from tests.pytorch.models import FF, D, error, mlp, pair, tokens, written
@@ -286,3 +289,54 @@ def test_a_cuda_model_gets_cuda_kernels():
     assert [each.report.target for each in model.ffncc_report.replaced.values()] == ["cuda"]
     y = model(tokens(5).cuda())
     assert y.is_cuda and error(y.cpu(), original(tokens(5).cuda()).cpu()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part: part.half(),
+        lambda part: part.train(),
+        lambda part: part.load_state_dict({key: 2 * value for key, value in part.state_dict().items()}),
+    ],
+)
+def test_a_change_refused_on_a_submodule_changes_nothing(change):
+    body = nn.Sequential(nn.Embedding(5, 24), mlp())
+    original, model = pair(nn.Sequential(body).eval(), backend="numpy")
+    with pytest.raises(ffncc.Error, match="restore"):
+        change(model[0])
+    same_state(model, original)
+    assert not any(module.training for module in model.modules())
+
+
+def test_a_write_to_the_state_dict_reaches_the_model_only_after_restore():
+    original, model = pair(mlp(), backend="numpy")
+    model.state_dict()["0.weight"].add_(1)
+    same_state(model, original)
+    for each in (restore(model), original):
+        each.state_dict()["0.weight"].add_(1)
+    assert error(ffncc.accelerate(model, backend="numpy")(tokens(3)), original(tokens(3))) < 1e-5
+
+
+def test_without_pytorch_the_error_comes_on_the_call():
+    script = (
+        "import inspect, sys; sys.modules['torch'] = None; import ffncc\n"
+        "print('accelerate' in dict(inspect.getmembers(ffncc))); ffncc.accelerate(None)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.stdout == "True\n" and "UnsupportedError: accelerate needs PyTorch" in result.stderr
+
+
+def test_each_shape_is_tuned_once_with_a_share_of_the_seconds(monkeypatch):
+    shares = []
+
+    def tune(kernel, seconds, *args, **kwargs):
+        shares.append(seconds)
+        return ffncc.tuning.tune(kernel, 1e-9, *args, **kwargs)
+
+    for module in ("ffncc.compiler", "ffncc.pytorch.tuning"):
+        monkeypatch.setattr(f"{module}.tune", tune)
+    blocks = nn.Sequential(mlp(), mlp(), mlp(), nn.Linear(24, 24)).eval()
+    original, model = pair(blocks, tune=30, sample=tokens(128))
+    assert shares == [15, 15]
+    assert all(each.report.tuning for each in model.ffncc_report.replaced.values())
+    assert error(model(tokens(3)), original(tokens(3))) < 1e-5

@@ -1,4 +1,5 @@
 import math
+import operator
 
 import pytest
 import torch
@@ -194,3 +195,53 @@ def test_finding_nothing_is_an_error():
         ffncc.accelerate(nn.Sequential(nn.Conv1d(2, 2, 3), nn.ReLU()))
     with pytest.raises(ffncc.Error, match="found no FFN block to compile"):
         ffncc.accelerate(nn.Linear(D, D), ffn_only=True)
+
+
+WRITES = {
+    "an operator": lambda x: operator.iadd(x, 1),
+    "a method": lambda x: x.mul_(2),
+    "an item": lambda x: operator.setitem(x, 0, 3),
+    "a flag": lambda x: F.relu(x, inplace=True),
+    "a view": lambda x: x[1:].zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_block_sees_its_input_as_it_was_at_the_first_layer(write, mode):
+    def forward(self, x):
+        h = self.up(x)
+        WRITES[write](x)
+        return x + self.down(F.gelu(h))
+
+    original, model = pair(written(forward, **layers()), backend="numpy")
+    assert kinds(model) == ["ffn"]
+    with mode():
+        assert error(model(tokens(5)), original(tokens(5))) < 1e-5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_write_between_the_gate_and_the_up_projection_raises(compiled):
+    def forward(self, x, write=False):
+        gate = self.gate(x)
+        if write:
+            x.mul_(2)
+        return self.down(F.silu(gate) * self.up(x))
+
+    original, model = pair(written(forward, **layers(gate=nn.Linear(D, FF))), backend="numpy")
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    assert error(run(tokens(5)), original(tokens(5))) < 1e-5
+    assert run(tokens(5) * torch.nan).isnan().all()
+    with pytest.raises(RuntimeError if compiled else ffncc.Error, match="changed in place"):
+        run(tokens(5), write=True)
+
+
+def test_a_norm_that_writes_to_its_callers_tensor_goes_on_doing_so():
+    def norm(self, x):
+        x *= torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return self.gain * x
+
+    members = {"norm": written(norm, gain=nn.Parameter(torch.ones(D))), "net": mlp()}
+    model = written(lambda self, x: self.net(self.norm(x)) + x, **members)
+    original, model = pair(model, backend="numpy")
+    assert error(model(tokens(5)), original(tokens(5))) < 1e-5
