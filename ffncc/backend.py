@@ -11,7 +11,14 @@ from ffncc.options import Options
 
 
 class Kernel(Protocol):
-    """A built block. It keeps no reference to the graph's matrices unless it computes from them."""
+    """A built block. It keeps no reference to the graph's matrices unless it computes from them.
+
+    It may also have:
+
+    - `runs_here`, false for code that this machine cannot run. Then only its plan is checked.
+    - `borrow_threads(parallel)`, to run on PyTorch's threads. `accelerate` then also sets its `threads`
+      and calls its `run` on addresses, as the CPU kernel defines them.
+    """
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         """Inputs are aligned, C-contiguous float32 of shape (tokens >= 1, width). The result is new."""
@@ -62,7 +69,10 @@ class Tunable(Kernel, Protocol):
 
 
 class Backend(Protocol):
-    """A module registered under the entry point `ffncc.backends`."""
+    """A module registered under the entry point `ffncc.backends`.
+
+    It may set `OWN_GELU = True` if its exact GELU beats the cheaper forms. The planner then picks none.
+    """
 
     def build(self, graph: Graph, options: Options) -> Kernel:
         """Lower a graph that has been through the passes."""

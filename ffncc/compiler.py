@@ -8,21 +8,23 @@ from ffncc.backend import Kernel, Tunable, find_backend
 from ffncc.check import Measurement, Reference, runs_here, tolerance_for
 from ffncc.compiled import Compiled
 from ffncc.errors import AccuracyError, InputError
-from ffncc.ir import Graph
+from ffncc.ir import Activation, Graph, Quantize
+from ffncc.ir.activations import FORMS
 from ffncc.ir.record import to_record
 from ffncc.options import Options
 from ffncc.passes.quantize import precisions
 from ffncc.planner import Plan, plans
 from ffncc.report import Report
 from ffncc.tuning import recall, tune
+from ffncc.tuning.result import Tuning
+
+_FLOAT32_NOISE = 1e-6  # A GELU form this close is as good as exact.
 
 
 def compile(graph: Graph, **settings: Any) -> Compiled:
     """Build `graph` and check the result against float64. `ffncc.options.Options` lists the settings."""
     options = Options.parse(settings)
     planned, kernel, report = build_checked(graph, options, lambda lowered: build(lowered, options))
-    if options.tune:
-        report = _tune(planned, kernel, report, options)
     return Compiled(kernel, to_record(planned.graph), report, options)
 
 
@@ -70,10 +72,11 @@ def build_best(
 def build_checked(
     graph: Graph, options: Options, build: Callable[[Graph], Kernel], portable: bool = False
 ) -> tuple[Plan, Kernel, Report]:
-    """Like `build_best`, but a kernel that fails the check is an error."""
+    """Like `build_best`, but a kernel that fails the check is an error, and one that passes is tuned."""
     planned, kernel, result = build_best(graph, options, build, portable)
     if result.ok:
-        return planned, kernel, _report(graph, planned, kernel, options, result)
+        report = _report(graph, planned, kernel, options, result)
+        return planned, kernel, _tuned_report(planned, kernel, report, options) if options.tune else report
     where = f"an error of {result.error:.2e} at token {result.token} of {planned.reference.label}"
     forced = planned.gelu and options.gelu != "auto"
     if forced and not check(planned.reference, interpret(planned.graph), options.tolerance).ok:
@@ -86,7 +89,32 @@ def build_checked(
     )
 
 
-def _tune(planned: Plan, kernel: Kernel, report: Report, options: Options) -> Report:
+def tune_checked(planned: Plan, kernel: Tunable, options: Options, label: str) -> Tuning:
+    """Search for faster schedules, among those that pass the plan's check."""
+
+    def is_right(count: int) -> bool:
+        return planned.reference.check_batch(kernel, options.tolerance, count).ok
+
+    return tune(kernel, options.tune, is_right, tokens=options.tokens, label=label)
+
+
+def input_notes(graph: Graph) -> list[str]:
+    """A warning if `graph` is the result of a lossy plan, whose error no check can see any more."""
+    nodes = graph.expanded().nodes
+    forms = [(FORMS[n.form], n.function) for n in nodes if isinstance(n, Activation) and n.form]
+    if (
+        any(weight.format for weight in graph.weights)
+        or any(isinstance(node, Quantize) for node in nodes)
+        or any(form.function != function or form.error > _FLOAT32_NOISE for form, function in forms)
+    ):
+        return [
+            "this graph already rounds, so errors are measured against it and leave out what it lost; "
+            "start from the original block to see the whole error"
+        ]
+    return []
+
+
+def _tuned_report(planned: Plan, kernel: Kernel, report: Report, options: Options) -> Report:
     if not runs_here(kernel):
         raise InputError(
             f"tune: this machine cannot run {options.target} code; name one that can with remote"
@@ -94,17 +122,13 @@ def _tune(planned: Plan, kernel: Kernel, report: Report, options: Options) -> Re
     if not isinstance(kernel, Tunable):
         note = f"tune has no effect: this {options.backend} kernel has no schedule to search"
         return dataclasses.replace(report, notes=[*report.notes, note])
-
-    def is_right(count: int) -> bool:
-        return planned.reference.check_batch(kernel, options.tolerance, count).ok
-
-    tuning = tune(kernel, options.tune, is_right, tokens=options.tokens, label=report.name)
+    tuning = tune_checked(planned, kernel, options, report.name)
     ranges = [dataclasses.asdict(result) for result in tuning.ranges]
     return dataclasses.replace(report, schedule=kernel.describe(), tuning=ranges, tuning_table=str(tuning))
 
 
 def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, result: Measurement) -> Report:
-    notes = list(planned.notes)
+    notes = [*input_notes(graph), *planned.notes]
     if result.excused:
         notes.append("tokens past the tolerance pass because the unfused float32 graph is about as far off")
     if not runs_here(kernel):

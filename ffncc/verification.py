@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ffncc.backend import Kernel, backend_names
+from ffncc.backend import Kernel, Tunable, backend_names
 from ffncc.check import Reference, runs_here, widths
-from ffncc.compiler import build, build_best, check, interpret, require_graph
+from ffncc.compiler import build, build_best, check, input_notes, interpret, require_graph, tune_checked
 from ffncc.errors import InputError, UnsupportedError
 from ffncc.ir import Graph, Input, Route
 from ffncc.ir.reference import evaluate
@@ -39,6 +39,7 @@ class Verification:
     tolerance: float
     measured_on: str
     results: list[Result]
+    notes: list[str]
 
     @property
     def ok(self) -> bool:
@@ -61,6 +62,7 @@ class Verification:
             figures = ("-", "-") if r.error is None else (f"{r.error:.2e}", r.token)
             lines.append(row(r.backend, *figures, "ok" if r.ok else "FAILED", r.plan))
         lines += [f"{result.backend}: {result.cause}" for result in self.results if result.cause]
+        lines += [f"note: {note}" for note in self.notes]
         return "\n".join(map(printable, lines))
 
 
@@ -79,18 +81,20 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
             own = dataclasses.replace(options, backend=name, target="native", arch=None, remote=None)
         builder = partial(build, options=own)
         try:
-            planned, kernel, _ = build_best(graph, own, builder)
+            planned, kernel, first = build_best(graph, own, builder)
             if not runs_here(kernel):
                 raise UnsupportedError(f"unchecked: this machine cannot run {own.target} code; use remote")
         except UnsupportedError as error:
             results.append(Result(name, False, None, None, "-", str(error)))
             continue
+        if own.tune and first.ok and isinstance(kernel, Tunable):
+            tune_checked(planned, kernel, own, graph.name)
         results.append(_judge(name, planned, kernel, builder, reference, options.tolerance))
         if any(matmul.w.format for matmul in planned.graph.matmuls) and name != "numpy":
             # What the plan itself costs, apart from the backend's way of computing it.
             title, kernel = f"numpy, {name}'s plan", interpret(planned.graph)
             results.append(_judge(title, planned, kernel, interpret, reference, options.tolerance))
-    return Verification(graph.name, options.tolerance, reference.label, results)
+    return Verification(graph.name, options.tolerance, reference.label, results, input_notes(graph))
 
 
 def _given_reference(graph: Graph, x: Any, residual: Any) -> Reference | None:

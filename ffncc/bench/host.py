@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ffncc.errors import Error
+from ffncc.errors import AccuracyError, Error
 
 _IDLE_WINDOW_SECONDS = 0.012  # Longer than the scheduler's tick, at which other threads' time is counted.
 _LONGEST_SPIN_SECONDS = 1.0
@@ -66,12 +66,13 @@ def serve() -> None:
         os.dup2(2, 1)  # Runtimes print, and that must stay out of the replies.
         while requests.peek(1):
             verb, *arguments = pickle.load(requests)
-            reply: tuple[str | None, object]
+            reply: tuple[str | None, object]  # A failure comes with whether it is one of accuracy.
             try:
                 reply = None, getattr(host, verb)(*arguments)
             except Exception as error:
                 kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-                reply = textwrap.shorten(kind + str(error), _LONGEST_MESSAGE), None
+                message = textwrap.shorten(kind + str(error), _LONGEST_MESSAGE)
+                reply = message, isinstance(error, AccuracyError)
             del arguments
             wait_until_idle()
             pickle.dump(reply, replies)

@@ -15,7 +15,7 @@ from ffncc.bench.results import Cell, Entry, Results
 from ffncc.bench.stack import Setup, open_stack
 from ffncc.bench.turns import ROUNDS, TURN_SECONDS, ContenderError, Worker, take_turns
 from ffncc.check import Reference, widths
-from ffncc.errors import InputError
+from ffncc.errors import AccuracyError, InputError
 from ffncc.ir import Array, Graph, Route
 from ffncc.options import DEFAULT_TOLERANCE
 from ffncc.progress import progress_bar
@@ -59,7 +59,7 @@ def gaussian_inputs(graph: Graph, tokens: int, seed: int) -> list[Array]:
 
 def with_sample(settings: dict[str, Any], graph: Graph) -> dict[str, Any]:
     """A loose tolerance is planned on other tokens than those that are timed and checked."""
-    if settings.get("tolerance", DEFAULT_TOLERANCE) <= DEFAULT_TOLERANCE:
+    if "sample" in settings or settings.get("tolerance", DEFAULT_TOLERANCE) <= DEFAULT_TOLERANCE:
         return settings
     sample = gaussian_inputs(graph, _SAMPLE_TOKENS, seed=0)
     return settings | {"sample": tuple(sample) if graph.has_residual_input else sample[0]}
@@ -101,6 +101,8 @@ class _Track:
                 try:
                     job.result()
                 except ContenderError as error:
+                    if name == self.subject.name and isinstance(error, AccuracyError):
+                        raise
                     failures[name] = str(error)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # On Ctrl-C, closing the workers ends the jobs.

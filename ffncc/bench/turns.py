@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, Self
 
 from ffncc.bench import host
-from ffncc.errors import Error
+from ffncc.errors import AccuracyError, Error
 
 ROUNDS = 5
 TURN_SECONDS = 0.1
@@ -20,6 +20,10 @@ TURN_SECONDS = 0.1
 
 class ContenderError(Error):
     """A contender raised an error, or its process died."""
+
+
+class InaccurateContenderError(ContenderError, AccuracyError):
+    """A contender failed its own check."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Worker:
             last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise ContenderError(f"its process ended with status {status}. {last_words}".strip()) from None
         if failure:
-            raise ContenderError(failure)
+            raise (InaccurateContenderError if result else ContenderError)(failure)
         return result
 
     @property

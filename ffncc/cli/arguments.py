@@ -6,7 +6,6 @@ import os
 import re
 import tokenize
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -71,14 +70,27 @@ def read_arrays(path: Path | None) -> "Array | dict[str, Array] | None":
         stored = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(stored, np.ndarray):
             return np.array(stored)
-        with stored:
-            return dict(stored)
+        stored.close()
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from error
-    except (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path}: is not a whole .npy or .npz file of numbers; save it with NumPy"
         ) from error
+    from ffncc.frontends.formats import open_npz
+
+    return {name: tensor.whole() for name, tensor in open_npz(path).items()}
+
+
+def refuse_overwrite(output: Path | None, *inputs: str | Path | None) -> None:
+    """Refuse to write over a file that the command reads, under any of its names."""
+    from ffncc.frontends import as_path
+
+    if not output or not os.path.isfile(output):  # noqa: PTH113 (Path's raises for too long a name)
+        return
+    for path in map(as_path, filter(None, inputs)):
+        if os.path.isfile(path) and output.samefile(path):  # noqa: PTH113
+            raise InputError(f"{output}: would replace the input {path}; name another file to write")
 
 
 def read_input(option: str, text: str | None) -> "Array | None":

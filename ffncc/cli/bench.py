@@ -49,6 +49,7 @@ def command(
     threads: shared.Threads = None,
     tune: shared.Tune = 0,
     tolerance: shared.Tolerance = DEFAULT_TOLERANCE,
+    sample: shared.Sample = None,
     gelu: shared.Gelu = "auto",
     chart: Annotated[
         Path | None, typer.Option("--chart", metavar="FILE", help="Draw the roofline as SVG.")
@@ -65,7 +66,7 @@ def command(
     from ffncc.bench.suite import TOKENS
     from ffncc.machine import allowed_threads
 
-    settings = {
+    settings: dict[str, Any] = {
         "backend": backend,
         "target": target.lower(),
         "tune": tune,
@@ -80,12 +81,16 @@ def command(
     _refuse_together({"--study": study, "--whole": whole, "--chart": chart})
     _refuse_together({"--study": study, "--peers": peers})
     _refuse_together({"--whole": whole, "--suite or --shapes": suite or shapes})
+    _refuse_together({"--whole": whole, "--sample": sample})
     _refuse_together({"--json": as_json, "--markdown": markdown})
     if not source and (layer, stack, revision) != (None, None, None):
         raise InputError("--layer, --stack and --revision choose within a SOURCE; give one, or drop them")
     for path in (chart, output):
         if path and (path.is_dir() or not path.parent.is_dir()):  # Found now, not after minutes of timing.
             raise InputError(f"{path}: cannot write it; name a file in a folder that exists")
+        shared.refuse_overwrite(path, source, sample)
+    if sample:
+        settings["sample"] = shared.read_arrays(sample)
     counts = _token_counts(tokens)
     names = None if peers is None else [name for name in _items(peers.lower()) if name != "none"]
     blocks = (

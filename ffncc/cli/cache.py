@@ -16,7 +16,6 @@ _KINDS: tuple[cache.Kind, ...] = ("builds", "tuning")
 
 def command(
     action: Annotated[str, typer.Argument(metavar="[list|clear]")] = "list",
-    clear: Annotated[bool, typer.Option("--clear", help="The same as `clear`.")] = False,
     builds: Annotated[bool, typer.Option("--builds", help="Only the builds.")] = False,
     tuning: Annotated[bool, typer.Option("--tuning", help="Only the tuning records.")] = False,
     as_json: Json = False,
@@ -26,7 +25,7 @@ def command(
         raise InputError(f"the action is {action!r}; set it to list or clear")
     kinds = [kind for kind, chosen in zip(_KINDS, (builds, tuning), strict=True) if chosen] or _KINDS
     folder = str(cache.directory())
-    if clear or action == "clear":
+    if action == "clear":
         removed = {kind: cache.clear(kind) for kind in kinds}
         data: dict[str, Any] = {"removed": removed}
         lines = [f"{kind}: removed {count}" for kind, count in removed.items()]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ffncc.cli.arguments import Also, Json, print_json, print_written
+from ffncc.cli.arguments import Also, Json, print_json, print_written, refuse_overwrite
 from ffncc.cli.request import Request, takes_request
 from ffncc.errors import InputError
 from ffncc.options import Options
@@ -33,6 +33,10 @@ def command(
             raise InputError("--emit writes CUDA source: give it with --target cuda, and without -o")
         _emit(request, emit, json)
         return
+    if output and output.suffix.lower() != ".ffn":
+        raise InputError(f"{output}: a saved block's name ends in .ffn; for ONNX or C, see `ffncc export`")
+    rebuilds = Path(request.source).suffix.lower() == ".ffn"
+    refuse_overwrite(output, None if rebuilds else request.source, request.sample)
     compiled = compile(request.graph(), **request.settings())
     if output:
         compiled.save(output, also or ())

@@ -23,8 +23,9 @@ def command(source: Source, stack: Stack = None, revision: Revision = None, json
     if json:
         print_json({"source": source, "blocks": [asdict(entry) for entry in entries]})
         return
-    runs = groupby(entries, lambda entry: replace(entry, layer=None))
-    rows = [_HEADINGS, *(_row(list(run)) for _, run in runs)]
+    # A layer's distance from its place in the list changes at a gap, so no run spans one.
+    runs = groupby(enumerate(entries), lambda at: replace(at[1], layer=(at[1].layer or 0) - at[0]))
+    rows = [_HEADINGS, *(_row([entry for _, entry in run]) for _, run in runs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ffncc.cli.arguments import Input, Json, Residual, print_json, read_input
+from ffncc.cli.arguments import Input, Json, Residual, print_json, read_input, refuse_overwrite
 from ffncc.cli.request import Request, takes_request
 from ffncc.errors import InputError
 from ffncc.files import atomic_write
@@ -29,6 +29,7 @@ def command(
     """Run a block, or a saved .ffn file, on an input."""
     import numpy as np
 
+    refuse_overwrite(output, request.source, request.sample, input, residual)
     x, skip = read_input("--input", input), read_input("--residual", residual)
     nodes = []
     if Path(request.source).suffix.lower() == ".ffn":

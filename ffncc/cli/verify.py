@@ -2,12 +2,12 @@
 
 import typer
 
-from ffncc.cli import CHECK_FAILED
+from ffncc.cli import BAD_INPUT, CHECK_FAILED
 from ffncc.cli.arguments import Input, Json, Residual, print_json, read_input
 from ffncc.cli.request import Request, takes_request
 
 
-@takes_request("tune")
+@takes_request()
 def command(request: Request, input: Input = None, residual: Residual = None, json: Json = False) -> None:
     """Compare every backend, or only --backend, with float64."""
     from ffncc.verification import verify
@@ -19,4 +19,5 @@ def command(request: Request, input: Input = None, residual: Residual = None, js
     else:
         print(verification)
     if not verification.ok:
-        raise typer.Exit(CHECK_FAILED)
+        measured_wrong = any(not result.ok and result.error is not None for result in verification.results)
+        raise typer.Exit(CHECK_FAILED if measured_wrong else BAD_INPUT)

@@ -26,24 +26,29 @@ class Entry:
 def list_blocks(
     source: Source, stack: str | None = None, revision: str | None = None
 ) -> tuple[list[Entry], list[UnsupportedError]]:
-    """The blocks, and why any tower of a wrapper is left out."""
+    """The blocks, and why any tower of a wrapper or block of an ONNX model is left out."""
     kind = source_kind(source, None, stack, revision)
     if kind == "spec":
         return [_entry(None, None, open_block(source).outline)], []
     if kind == "artifact":
         return [_entry(None, None, load(source).expanded())], []
+    entries: list[Entry] = []
+    refusals = []
     if kind == "onnx":
         from ffncc.frontends.onnx import find_blocks
 
-        return [_entry(None, layer, graph) for layer, graph in enumerate(find_blocks(as_path(source)))], []
-    checkpoint = open_checkpoint(source, revision)
-    entries: list[Entry] = []
-    refusals = []
-    for name in checkpoint.stacks if stack is None else [stack]:
-        try:
-            entries += [_entry(name, layer, graph) for layer, graph in enumerate(checkpoint.outlines(name))]
-        except UnsupportedError as error:
-            refusals.append(error)
+        for layer, found in enumerate(find_blocks(as_path(source))):
+            if isinstance(found, Graph):
+                entries.append(_entry(None, layer, found))
+            else:
+                refusals.append(found)
+    else:
+        checkpoint = open_checkpoint(source, revision)
+        for name in checkpoint.stacks if stack is None else [stack]:
+            try:
+                entries += [_entry(name, n, graph) for n, graph in enumerate(checkpoint.outlines(name))]
+            except UnsupportedError as error:
+                refusals.append(error)
     if refusals and not entries:
         raise refusals[0]
     return entries, refusals

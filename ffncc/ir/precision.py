@@ -1,15 +1,15 @@
 """Number formats narrower than float32, and what rounding to each one means."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from ffncc.arrays import Array as Array
 from ffncc.errors import InputError
 
-Array = npt.NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 # Integers are symmetric. int16 uses 13 bits, so that 128 products fit a 32-bit sum.

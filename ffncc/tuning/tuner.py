@@ -12,6 +12,7 @@ from ffncc.tuning.result import Tuning
 from ffncc.tuning.search import Instruments, RangeSearch
 
 _SEARCH_SHARE = 0.88  # The rest of the budget confirms the winners.
+_MOST_TIMED_TOKENS = 4096  # A larger batch only takes longer, and more memory.
 
 
 def tune(
@@ -27,14 +28,15 @@ def tune(
     """Improve on the kernel's present schedules within `seconds`, and record the best for `recall`.
 
     `check(count)` says whether the kernel, as now scheduled, is right on that many tokens. With `tokens`,
-    only the range that serves that count is searched, at that count. An interruption or a lost device
-    is raised again once all that was learnt is recorded.
+    only the range that serves that count is searched, at that count up to a limit. An interruption or a
+    lost device is raised again once all that was learnt is recorded.
     """
     start = clock()
     instruments = Instruments(check, timer or kernel.time, clock)
     ranges = list(kernel.token_ranges)
     if tokens is not None:
         ranges = [next((most for most in ranges if tokens <= most), ranges[-1])]
+        tokens = min(tokens, _MOST_TIMED_TOKENS)
     searches = [RangeSearch(kernel, most, tokens or most, instruments) for most in ranges]
     try:
         with progress_bar("Tuning", seconds) as show:

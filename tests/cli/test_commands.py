@@ -1,10 +1,16 @@
 import json
+import platform
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import onnxruntime
 import pytest
+
+from ffncc import __main__ as entry
+from ffncc import cache
+from tests.onnx_io.models import make_model, save
 
 WORKED = "examples/worked_example.yaml"
 NUMPY = ("--backend", "numpy")
@@ -18,7 +24,7 @@ def gelu_spec(tmp_path):
 
 
 def test_the_module_runs_as_a_program_and_its_status_reaches_the_shell():
-    command = [sys.executable, "-m", "ffncc.cli", "run", WORKED, *NUMPY, "--input"]
+    command = [sys.executable, "-m", "ffncc", "run", WORKED, *NUMPY, "--input"]
     good, bad = (subprocess.run([*command, x], capture_output=True, text=True) for x in ("2,1,3", "2,1"))
     assert (good.returncode, good.stdout, good.stderr) == (0, "[13, 18, 17]\n", "")
     assert (bad.returncode, bad.stdout) == (2, "") and len(bad.stderr.splitlines()) == 1
@@ -118,6 +124,8 @@ def test_a_failed_check_exits_with_1(ffncc, gelu_spec):
         (("export", WORKED, "-o", "out", "--also", "avx2"), "--also goes with --format c"),
         (("export", WORKED, "-o", "out", "--format", "c", "--rank", "2"), "--rank goes with --format onnx"),
         (("compile", WORKED, "--also", "avx2"), "give it with -o"),
+        (("compile", "missing.yaml", "-o", "block.onnx"), "ends in .ffn"),
+        (("bench", "--whole", "--sample", "x.npy"), "does not go with --sample"),
         (("frobnicate",), "frobnicate"),
     ],
 )
@@ -149,3 +157,87 @@ def test_a_fault_in_ffncc_itself_is_one_line_too(ffncc, monkeypatch):
     result = ffncc("compile", WORKED)
     assert result.status == 2 and result.err.startswith("internal error: ZeroDivisionError")
     assert len(result.err.splitlines()) == 1
+
+
+def test_without_typer_the_command_says_so_in_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "typer", None)
+    assert entry.main() == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "needs typer" in line
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compile spec.yaml -o link.ffn",
+        "export spec.yaml -o spec.yaml",
+        "explain spec.yaml -o link.ffn",
+        "explain spec.yaml --sample x.npy -o x.npy",
+        "run spec.yaml --input 2,1,3 -o spec.yaml",
+        "run spec.yaml --input x.npy -o x.npy",
+        "run link.ffn --input x.npy -o link.ffn",
+        "bench spec.yaml -o spec.yaml",
+        "bench spec.yaml --chart spec.yaml",
+    ],
+)
+def test_an_output_never_replaces_an_input(ffncc, tmp_path, monkeypatch, command):
+    (tmp_path / "link.ffn").symlink_to(shutil.copy(WORKED, tmp_path / "spec.yaml"))
+    np.save(tmp_path / "x.npy", np.ones(3))
+    monkeypatch.chdir(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    result = ffncc(*command.split())
+    assert result.status == 2 and "would replace the input" in result.err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_saved_block_is_rebuilt_in_place_and_only_a_lossy_one_gets_a_note(ffncc, gelu_spec, tmp_path):
+    saved = tmp_path / "block.ffn"
+    for options, lossy in [((), False), (("--gelu", "sigmoid", "--tolerance", "0.2"), True)]:
+        assert "already rounds" not in ffncc("compile", gelu_spec, *options, "-o", saved).out
+        assert ("already rounds" in ffncc("verify", saved, *NUMPY).out) == lossy
+        rebuilt = ffncc("compile", saved, "-o", saved)
+        assert rebuilt.status == 0 and ("already rounds" in rebuilt.out) == lossy
+
+
+@pytest.mark.parametrize("verb", ["verify", "explain"])
+def test_verify_and_explain_tune(ffncc, tmp_path, monkeypatch, verb):
+    monkeypatch.setenv("FFNCC_CACHE_DIR", str(tmp_path / "cache"))
+    options = ("-o", tmp_path / "page.html") if verb == "explain" else ()
+    assert ffncc(verb, WORKED, "--backend", "tvm", "--tune", 0.5, "--tokens", 1, *options).status == 0
+    assert len(cache.entries("tuning")) == 1
+
+
+def test_export_takes_the_backend_that_python_does(ffncc, tmp_path):
+    assert ffncc("export", WORKED, "--backend", "onnx", "-o", tmp_path / "block.onnx").status == 0
+
+
+def test_verify_exits_with_2_for_code_that_this_machine_cannot_run(ffncc):
+    foreign = "avx2" if platform.machine() == "aarch64" else "aarch64"
+    result = ffncc("verify", WORKED, "--backend", "tvm", "--target", foreign)
+    assert result.status == 2 and "cannot run" in result.out
+
+
+def test_bench_plans_on_the_sample_and_exits_with_1_for_a_failed_check(ffncc, gelu_spec, tmp_path):
+    np.savez(tmp_path / "sample.npz", x=np.random.default_rng(0).standard_normal((130, 7)))
+    options = ("--gelu", "sigmoid", "--tolerance", "1e-4", "--sample", tmp_path / "sample.npz")
+    result = ffncc("bench", gelu_spec, *NUMPY, "--peers", "none", *options)
+    assert result.status == 1 and "130 sample tokens" in result.err
+
+
+def test_a_sample_that_unpacks_past_the_limit_is_refused(ffncc, tmp_path, monkeypatch):
+    monkeypatch.setattr("ffncc.frontends.formats.SMALL_NPZ_BYTES", 0)
+    np.savez_compressed(tmp_path / "sample.npz", x=np.zeros((1 << 16, 3)))
+    result = ffncc("compile", WORKED, "--sample", tmp_path / "sample.npz")
+    assert result.status == 2 and "past the limit" in result.err
+
+
+@pytest.mark.filterwarnings("default")
+def test_list_leaves_out_only_the_onnx_block_that_it_cannot_load(ffncc, tmp_path):
+    lines = [
+        f"y{n + 1} = Add(y{n}, MatMul({activation}(MatMul(LayerNormalization(y{n}, g), w1)), w2))"
+        for n, activation in enumerate(["Relu", "Mish", "Relu", "Relu"])
+    ]
+    model = make_model("y0 = Identity(x)", *lines, "y = LayerNormalization(y4, g)")
+    result = ffncc("list", save(model, tmp_path))
+    assert [row.split()[1] for row in result.out.splitlines()[1:]] == ["0", "2-3"]
+    assert result.status == 0 and "layer 1" in result.err and "'Mish'" in result.err

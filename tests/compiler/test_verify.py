@@ -8,7 +8,7 @@ import pytest
 import ffncc
 import ffncc.passes
 import ffncc_backends.numpy
-from ffncc.ir import Activation, Bias, Graph, Norm
+from ffncc.ir import Activation, Bias, Format, Graph, Input, MatMul, Norm, Weight
 from ffncc.ir.fused import substitute
 from tests.blocks import make_graph, make_inputs
 
@@ -120,3 +120,9 @@ def test_a_nan_in_the_input_is_no_fault_if_it_stays_in_its_token():
 def test_inputs_that_would_prove_nothing_are_refused(graph, inputs, message):
     with pytest.raises(ffncc.InputError, match=message):
         ffncc.verify(graph, *inputs)
+
+
+def test_a_graph_whose_weights_are_already_rounded_gets_a_note():
+    weight = Weight("w", np.eye(4, dtype=np.float32))
+    for w, notes in [(weight, 0), (weight.rounded(Format("bfloat16")), 1)]:
+        assert len(ffncc.verify(Graph(MatMul(Input("x", 4), w)), backend="numpy").notes) == notes

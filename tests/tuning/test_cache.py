@@ -181,7 +181,7 @@ def test_clear_removes_only_what_was_asked_and_only_our_own_files(folder):
         path.write_text("mine")
     assert main(["cache", "clear", "--builds"]) == 0
     assert (len(cache.entries("builds")), len(cache.entries("tuning"))) == (0, 1)
-    assert main(["cache", "--clear"]) == 0
+    assert main(["cache", "clear"]) == 0
     assert not cache.entries("tuning")
     assert all(path.exists() for path in theirs)
 

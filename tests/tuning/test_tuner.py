@@ -183,3 +183,9 @@ def test_compile_tunes_the_cpu_kernel_without_changing_a_bit_and_recalls_it_unas
     later = ffncc.compile(graph)
     assert later.kernel.schedule(1) == schedule
     np.testing.assert_array_equal(later(x[:1]), tuned(x)[:1])
+
+
+def test_a_huge_batch_is_timed_at_a_bounded_size():
+    kernel = FakeKernel()
+    kernel.tune(tokens=10**8)
+    assert {count for count, _ in kernel.timed} == {4096}

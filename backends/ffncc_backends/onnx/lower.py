@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import numpy as np
 
 import onnx
+from ffncc import __version__
 from ffncc.errors import UnsupportedError
 from ffncc.ir import Graph, Weight
 from ffncc.ir import nodes as n
@@ -154,7 +154,7 @@ def lower(graph: Graph, rank: int, usual_activations: bool | None = None) -> Low
         body,
         opset_imports=[helper.make_opsetid("", b.opset)],
         producer_name="ffncc",
-        producer_version=version("ffncc"),
+        producer_version=__version__,
     )
     origin = {
         "graph": to_record(graph),

@@ -60,7 +60,15 @@ def load_onnx(path: Path, layer: int | None = None) -> Graph:
         return _only_block(found) if layer is None else found.block(layer)
 
 
-def find_blocks(path: Path) -> list[Graph]:
-    """Every feed-forward block, in the order in which the model runs them."""
+def find_blocks(path: Path) -> list[Graph | UnsupportedError]:
+    """Every feed-forward block, in the order in which the model runs them, or why it cannot be loaded."""
     with _opened(path) as found:
-        return [found] if isinstance(found, Graph) else [*map(found.block, range(len(found.cores)))]
+        if isinstance(found, Graph):
+            return [found]
+        blocks: list[Graph | UnsupportedError] = []
+        for layer in range(len(found.cores)):
+            try:
+                blocks.append(found.block(layer))
+            except UnsupportedError as error:
+                blocks.append(UnsupportedError(f"{path}: layer {layer}: {error}"))
+        return blocks

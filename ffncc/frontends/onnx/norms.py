@@ -3,10 +3,9 @@
 import math
 
 from ffncc.frontends.onnx.terms import Term, Terms, as_written
+from ffncc_backends.onnx.lower import NORM_CEILING
 
 _DEEPEST_PRODUCT = 4
-# A factor that shrinks only rows past this size changes nothing in a norm whose eps is below it.
-_HUGE = 2.0**40
 
 Factors = list[tuple[Term, float]]
 
@@ -59,7 +58,7 @@ def _deviations(terms: Terms, variance: Term) -> Term | None:
 def _without_shrinking(x: Term) -> Term:
     """x from x * (c / max(max|x|, c)), with which ffncc's exports keep squares from overflowing."""
     for rows, factor in x.pairs("Mul"):
-        if factor.op == "Div" and (ceiling := factor.args[0].scalar) and _HUGE <= ceiling < math.inf:
+        if factor.op == "Div" and (ceiling := factor.args[0].scalar) and NORM_CEILING <= ceiling < math.inf:
             for peak, floor in factor.args[1].pairs("Max"):
                 size = peak.args[0] if peak.op == "Peak" else peak
                 if floor.scalar == ceiling and size is not peak and size.op == "Abs" and size.args[0] is rows:
@@ -68,7 +67,8 @@ def _without_shrinking(x: Term) -> Term:
 
 
 def make_norm(terms: Terms, x: Term, kind: str, eps: float) -> Term:
-    x = _without_shrinking(x) if eps < _HUGE else x
+    # A factor that shrinks only rows past the ceiling changes nothing in a norm whose eps is below it.
+    x = _without_shrinking(x) if eps < NORM_CEILING else x
     if x.op == "Sub" and _is_mean_of(x.args[1], x.args[0]):
         x, kind = x.args[0], "layer"
     return terms.make("Norm", x, detail=(kind, as_written(eps)), width=x.width)

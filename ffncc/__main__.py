@@ -1,0 +1,18 @@
+"""Where the `ffncc` command and `python -m ffncc` start."""
+
+import sys
+from importlib.util import find_spec
+
+
+def main() -> int:
+    # A device that only runs saved blocks may have NumPy and nothing else.
+    if not find_spec("typer"):
+        print("error: the ffncc command needs typer; install it, or use ffncc.load_compiled", file=sys.stderr)
+        return 2
+    from ffncc import cli
+
+    return cli.main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

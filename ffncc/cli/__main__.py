@@ -1,5 +1,0 @@
-import sys
-
-from ffncc.cli import main
-
-sys.exit(main())
