@@ -110,7 +110,7 @@ def test_pytorch_in_bfloat16_really_rounds():
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs PyTorch with MKL")
 def test_each_copy_of_weights_that_mkl_packed_gives_the_right_product():
     x, weight = torch.randn(128, 256), torch.randn(512, 256)
-    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.to_mkldnn(), 128)
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, 128)
     source = """class Runner:
     def call(self, args):
         y = torch.ops.mkl._mkl_linear.default(args[0], packed, weight, None, 128)

@@ -82,7 +82,7 @@ def _with_own_constants(call: types.MethodType, source: str) -> Layer:
     copies = {name: value.clone() for name, value in names.items() if isinstance(value, torch.Tensor)}
     # What MKL packed depends on the address that it lies at, so a copy is packed anew.
     for packed, plain, rows in _MKL_CALL.findall(source):
-        copies[packed] = torch.ops.mkl._mkl_reorder_linear_weight(names[plain].to_mkldnn(), int(rows))
+        copies[packed] = torch.ops.mkl._mkl_reorder_linear_weight(names[plain], int(rows))
     function = types.FunctionType(call.__func__.__code__, names | copies)
     return lambda *inputs: function(call.__self__, list(inputs))[0]
 
