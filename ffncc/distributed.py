@@ -1,22 +1,22 @@
 """A block split over the ranks of a `torch.distributed` job."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
 from ffncc.arrays import as_float32, like
-from ffncc.check import CANCELLATION_FACTOR, Reference, token_errors, widths
+from ffncc.check import _ROUNDING_DRAWS, Reference, widths
 from ffncc.compiler import compile
 from ffncc.errors import AccuracyError, Error, InputError
 from ffncc.frontends import Source, load, open_block, source_kind
-from ffncc.ir import Array, Graph, Weight
-from ffncc.ir.reference import evaluate
+from ffncc.ir import Array, Graph, Node, Route, Weight
+from ffncc.ir.reference import trace
 from ffncc.options import DEFAULT_TOLERANCE, Options
 from ffncc.passes.shard import Function, Read, Region, Shard, Split, contribution, cut, finish, shard
 from ffncc.planner.sample import reference_for
@@ -85,8 +85,10 @@ class ShardedBlock:
         self.reports.append(compiled.report)
         return compiled
 
-    def _compute(self, part: Shard[Function], x: Array, residual: Array | None) -> Array:
-        return finish(part, self._sum(contribution(part, x)), x, residual)
+    def _compute(
+        self, part: Shard[Function], x: Array, residual: Array | None, chosen: Array | None = None
+    ) -> Array:
+        return finish(part, self._sum(contribution(part, x, chosen)), x, residual)
 
     def _sum(self, term: Array) -> Array:
         tensor = torch.from_numpy(term).to("cuda" if self._on_gpu else "cpu")
@@ -100,26 +102,66 @@ class ShardedBlock:
 
     def _check(self, part: Shard[Graph], inputs: Reference, tolerance: float) -> float:
         """Each part has passed alone. This is the whole against float64, which no one rank could compute."""
-
-        def errors_of(functions: Shard[Function]) -> Array:
-            return token_errors(self._compute(functions, inputs.x, inputs.residual), exact)
-
-        exact = self._compute(_reference(part, np.float64), inputs.x.astype(np.float64), inputs.residual)
-        errors = errors_of(self._part)
-        allowed = np.maximum(tolerance, CANCELLATION_FACTOR * errors_of(_reference(part, np.float32)))
-        if not (errors <= allowed).all():
+        y = self._agreed(self._part, inputs.x, inputs.residual)
+        result = _JointReference(inputs, part, self._agreed).measure(y, tolerance)
+        if not result.ok:
             raise AccuracyError(
-                f"{inputs.graph.name}: over {self.ranks} ranks the error is {errors.max():.2e} on "
+                f"{inputs.graph.name}: over {self.ranks} ranks the error is {result.error:.2e} on "
                 f"{inputs.label}, past the tolerance of {tolerance:g}"
             )
-        return float(errors.max())
+        return result.error
+
+    def _agreed(
+        self, part: Shard[Function], x: Array, residual: Array | None, chosen: Array | None = None
+    ) -> Array:
+        """Rank 0's result. The check branches on it, and every rank must make the same sums."""
+        y = self._compute(part, x, residual, chosen)
+        return self._sum(y if self.rank == 0 else np.zeros_like(y))
 
 
-def _reference(part: Shard[Graph], dtype: npt.DTypeLike) -> Shard[Function]:
-    def meaning(graph: Graph) -> Function:
-        return partial(evaluate, graph, dtype=dtype)
+class _JointReference(Reference):
+    """The usual accuracy rule, with each answer that it asks for computed by all the ranks."""
 
-    return part.map(meaning, meaning)
+    def __init__(self, inputs: Reference, part: Shard[Graph], compute: Callable[..., Array]) -> None:
+        super().__init__(inputs.graph, inputs.x, inputs.residual)
+        self.part, self.compute = part, compute
+        if experts := part.experts:
+            routes = [Route(experts.router.output, experts.rule, experts.bias)]
+        else:
+            routes = [node for node in part.partial.nodes if isinstance(node, Route)] if part.partial else []
+        self.router = Reference(Graph(routes[0]), self.x) if routes else None
+
+    @cached_property
+    def exact(self) -> Array:
+        return self._float64(slice(None))
+
+    def _float64(self, tokens: slice, chosen: Array | None = None) -> Array:
+        def meaning(graph: Graph) -> Function:
+            given: dict[Node, Array] = {
+                node: chosen for node in graph.nodes if isinstance(node, Route) and chosen is not None
+            }
+            return lambda x, residual: trace(graph, x, residual, given=given)[graph.output]
+
+        x, residual = self.inputs(tokens)
+        return self.compute(self.part.map(meaning, meaning), x.astype(np.float64), residual, chosen)
+
+    def _tied_answers(self, token: int) -> Iterator[Array]:
+        for chosen in self.router._tied_answers(token) if self.router else ():
+            yield self._float64(slice(token, token + 1), chosen)
+
+    def _float32_outputs(self, token: int) -> Array:
+        def rounded(graph: Graph) -> Function:
+            """Each row gets another of the piece's roundings."""
+
+            def run(x: Array, residual: Array | None) -> Array:
+                piece = Reference(graph, x, residual)
+                return np.stack([piece._float32_outputs(row)[row] for row in range(len(x))])
+
+            return run
+
+        rows = np.full(_ROUNDING_DRAWS, token)
+        chosen = self.router.exact[rows] if self.router else None
+        return self.compute(self.part.map(rounded, rounded), *self.inputs(rows), chosen)
 
 
 def _world(timeout: timedelta) -> dist.ProcessGroup:

@@ -103,13 +103,14 @@ def shard(graph: Graph, rank: int, ranks: int, split: Split = "hidden", read: Re
     )
 
 
-def contribution(part: Shard[Function], x: Array) -> Array:
-    """This rank's term of the sum, for rows `x`."""
+def contribution(part: Shard[Function], x: Array, chosen: Array | None = None) -> Array:
+    """This rank's term of the sum, for rows `x`. `chosen` overrules the router of whole experts."""
     term = part.partial(x, None) if part.partial else np.zeros((len(x), part.width), x.dtype)
     if experts := part.experts:
         logits = experts.router(x, None)
         with np.errstate(all="ignore"):
-            chosen = experts.rule.choose(logits, experts.bias.dense(x.dtype) if experts.bias else None)
+            if chosen is None:
+                chosen = experts.rule.choose(logits, experts.bias.dense(x.dtype) if experts.bias else None)
             shares = experts.rule.weigh(logits, chosen)
             for number in sorted(experts.held.keys() & set(chosen.flat)):
                 tokens, places = np.nonzero(chosen == number)

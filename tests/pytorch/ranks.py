@@ -3,16 +3,20 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 import ffncc
 from ffncc.distributed import ShardedBlock
 from ffncc.frontends.blueprint import Blueprint
+from ffncc.ir import Routing, Weight
+from ffncc.ir.block import Block, Dense, Mixture
 from ffncc.ir.reference import evaluate
-from tests.blocks import make_graph, make_inputs, worst_error
+from tests.blocks import Parts, make_graph, make_inputs, worst_error
 
 
 def failure(action):
@@ -35,6 +39,20 @@ def main(rank, folder):
     for form, split in (("parallel", "hidden"), ("deepseek_v3", "hidden"), ("gpt_oss", "experts")):
         graph = make_graph(form)
         seen["errors"][form] = error(ShardedBlock(graph, split=split, backend="numpy"), graph)
+
+    # Every sigmoid is 1 in float32, so that float32 and float64 choose other experts.
+    router = Dense(Weight("router", np.zeros((4, 3), np.float32)), Weight("b", np.float32([20, 21, 22, 23])))
+    experts = Parts().ffn(3, 6, "silu", stack=(4,))
+    tied = Block(3, Mixture(router, Routing(1, "sigmoid"), experts)).graph()
+    seen["ties"] = [
+        failure(partial(ShardedBlock, tied, split=split, backend="numpy")) for split in ("hidden", "experts")
+    ]
+    sound = ShardedBlock._compile
+    ShardedBlock._compile = lambda *args: lambda *rows: 1.001 * sound(*args)(*rows)
+    seen["wrong"] = [
+        failure(partial(ShardedBlock, tied, split=split, backend="numpy")) for split in ("hidden", "experts")
+    ]
+    ShardedBlock._compile = sound
 
     graph, read, whole = ffncc.load(folder / "model", layer=1), {}, Blueprint.weight
     Blueprint.weight = lambda self, key, region=(): read.setdefault(key, whole(self, key, region))

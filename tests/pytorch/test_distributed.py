@@ -49,6 +49,12 @@ def test_both_ranks_get_the_whole_blocks_answer(seen):
     assert seen[0]["empty"] == [0, tiny.D_MODEL]
 
 
+def test_the_joint_check_passes_a_tie_in_the_router_and_refuses_a_wrong_sum(seen):
+    for rank in seen:
+        assert rank["ties"] == [None, None]
+        assert all("AccuracyError" in message and "over 2 ranks" in message for message in rank["wrong"])
+
+
 def test_a_rank_reads_half_of_each_matrix(seen):
     half = tiny.D_FF // 2
     assert [seen[1]["read"][key] for key in ("w1", "b1", "w2")] == [
