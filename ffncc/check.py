@@ -17,7 +17,7 @@ ULP = float(np.finfo(np.float32).eps)
 # Where the maths cancels, a token may be this many times as wrong as the unfused float32 graph.
 CANCELLATION_FACTOR = 4
 # That graph's error on one token is partly luck, so it is the worst of this many runs.
-_ROUNDING_DRAWS = 8
+ROUNDING_DRAWS = 8
 # Kernels may flush values under 2^-125 to zero, and weights then scale the loss a little.
 _FLUSHED = 2.0**-115
 # A float32 dot product is within this many ulp of the row's largest logit, at any real depth.
@@ -156,7 +156,7 @@ class Reference:
 
     def _float32_outputs(self, token: int) -> Array:
         """The unfused float32 graph on one token: once as it is, then with last bits rounded other ways."""
-        inputs, rng = self.inputs(np.full(_ROUNDING_DRAWS, token)), np.random.default_rng(0)
+        inputs, rng = self.inputs(np.full(ROUNDING_DRAWS, token)), np.random.default_rng(0)
         # The experts stay those of float64, so that a tie does not pass for rounding error.
         routes = [node for node in self.graph.nodes if isinstance(node, Route)]
         given: dict[Node, Array] = {route: trace(self.graph, *inputs)[route] for route in routes}

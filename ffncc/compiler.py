@@ -89,11 +89,11 @@ def build_checked(
     )
 
 
-def tune_checked(planned: Plan, kernel: Tunable, options: Options, label: str) -> Tuning:
-    """Search for faster schedules, among those that pass the plan's check."""
+def tune_checked(reference: Reference, kernel: Tunable, options: Options, label: str) -> Tuning:
+    """Search for faster schedules, among those that pass the check."""
 
     def is_right(count: int) -> bool:
-        return planned.reference.check_batch(kernel, options.tolerance, count).ok
+        return reference.check_batch(kernel, options.tolerance, count).ok
 
     return tune(kernel, options.tune, is_right, tokens=options.tokens, label=label)
 
@@ -122,7 +122,7 @@ def _tuned_report(planned: Plan, kernel: Kernel, report: Report, options: Option
     if not isinstance(kernel, Tunable):
         note = f"tune has no effect: this {options.backend} kernel has no schedule to search"
         return dataclasses.replace(report, notes=[*report.notes, note])
-    tuning = tune_checked(planned, kernel, options, report.name)
+    tuning = tune_checked(planned.reference, kernel, options, report.name)
     ranges = [dataclasses.asdict(result) for result in tuning.ranges]
     return dataclasses.replace(report, schedule=kernel.describe(), tuning=ranges, tuning_table=str(tuning))
 

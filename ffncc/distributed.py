@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ffncc.arrays import as_float32, like
-from ffncc.check import _ROUNDING_DRAWS, Reference, widths
+from ffncc.check import ROUNDING_DRAWS, Reference, widths
 from ffncc.compiler import compile
 from ffncc.errors import AccuracyError, Error, InputError
 from ffncc.frontends import Source, load, open_block, source_kind
@@ -159,7 +159,7 @@ class _JointReference(Reference):
 
             return run
 
-        rows = np.full(_ROUNDING_DRAWS, token)
+        rows = np.full(ROUNDING_DRAWS, token)
         chosen = self.router.exact[rows] if self.router else None
         return self.compute(self.part.map(rounded, rounded), *self.inputs(rows), chosen)
 

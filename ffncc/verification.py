@@ -88,7 +88,7 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
             results.append(Result(name, False, None, None, "-", str(error)))
             continue
         if own.tune and first.ok and isinstance(kernel, Tunable):
-            tune_checked(planned, kernel, own, graph.name)
+            tune_checked(planned.reference, kernel, own, graph.name)
         results.append(_judge(name, planned, kernel, builder, reference, options.tolerance))
         if any(matmul.w.format for matmul in planned.graph.matmuls) and name != "numpy":
             # What the plan itself costs, apart from the backend's way of computing it.

@@ -128,8 +128,10 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
 def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     own: dict[str, Any] = {}
     type(module)._save_to_state_dict(module, own, prefix, keep_vars)
-    for name, value in own.items():
-        state[name] = value.read() if isinstance(value, PackedWeight) and not keep_vars else value
+    # A write to a copy would be lost. PyTorch refuses writes to a tensor that was made in inference mode.
+    with torch.inference_mode():
+        for name, value in own.items():
+            state[name] = value.read() if isinstance(value, PackedWeight) and not keep_vars else value
 
 
 # PyTorch calls each on a module before it goes on to the module's children.

@@ -7,13 +7,13 @@ from typing import Any
 
 from ffncc.backend import Tunable
 from ffncc.check import Reference
-from ffncc.compiler import check
+from ffncc.compiler import check, tune_checked
 from ffncc.errors import AccuracyError
 from ffncc.planner.sample import reference_for
 from ffncc.pytorch.build import Rows
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Site
-from ffncc.tuning import Tuning, tune
+from ffncc.tuning import Tuning
 
 
 def tune_shapes(runners: Mapping[Site, Runner], rows: Mapping[Site, Rows | None], seconds: float) -> None:
@@ -28,17 +28,9 @@ def tune_shapes(runners: Mapping[Site, Runner], rows: Mapping[Site, Rows | None]
         tuning = None
         for site in sites:
             runner, reference = runners[site], reference_for(site.graph, rows.get(site))
-            tuning = tuning or _search(runner, reference, seconds / len(shapes))
+            options = dataclasses.replace(runner.compiled.options, tune=seconds / len(shapes))
+            tuning = tuning or tune_checked(reference, runner.kernel, options, site.graph.name)
             _adopt(runner, reference, tuning)
-
-
-def _search(runner: Runner, reference: Reference, seconds: float) -> Tuning:
-    options = runner.compiled.options
-
-    def is_right(count: int) -> bool:
-        return reference.check_batch(runner.kernel, options.tolerance, count).ok
-
-    return tune(runner.kernel, seconds, is_right, tokens=options.tokens, label=runner.compiled.report.name)
 
 
 def _adopt(runner: Runner, reference: Reference, tuning: Tuning) -> None:

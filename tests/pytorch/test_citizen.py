@@ -310,7 +310,8 @@ def test_a_change_refused_on_a_submodule_changes_nothing(change):
 
 def test_a_write_to_the_state_dict_reaches_the_model_only_after_restore():
     original, model = pair(mlp(), backend="numpy")
-    model.state_dict()["0.weight"].add_(1)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        model.state_dict()["0.weight"].add_(1)
     same_state(model, original)
     for each in (restore(model), original):
         each.state_dict()["0.weight"].add_(1)
