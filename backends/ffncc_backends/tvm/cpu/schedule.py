@@ -27,9 +27,9 @@ def _default(program: Program, l2_bytes: int, tokens: int) -> dict[Knob, int]:
     work += 10 * sum(stage.root.width for stage in program.stages)
     arithmetic = [stage.source.arithmetic for stage in program.products]
     # Weights must arrive faster than they are used. With one AMX product each, that takes more tokens.
-    rows = min(
-        256 if any(each.amx and len(each.products) < 3 for each in arithmetic) else 128, program.capacity
-    )
+    hungry = any(each.amx and len(each.products) < 3 for each in arithmetic)
+    # An expert's share of the tokens varies, and a second block would read its weights again.
+    rows = min(256 if hungry or program.tables else 128, program.capacity)
     term_bytes = max((_bytes_for_a_term(program, each, min(rows, tokens)) for each in arithmetic), default=1)
     depth = round(_L2_SHARE * l2_bytes / term_bytes / 256) * 256
     return {

@@ -70,6 +70,8 @@ class AmxTiles:
         self.chunk_bytes = arithmetic.chunk * v.lanes * BYTES[arithmetic.stored]  # of one strip
         self.staged_bytes = arithmetic.weight_pieces * AMX_VECTORS * _TILE_BYTES  # of one chunk
         self.chunk_lines = AMX_VECTORS * self.chunk_bytes // LINE
+        # One tile can prefetch all of the next weights, but a whole one with one product has time for half.
+        self.sharers = 2 if len(arithmetic.products) == 1 else 1
 
     def define(self) -> None:
         for halves in (1, 2):
@@ -77,7 +79,7 @@ class AmxTiles:
                 self._multiply(Tile(*arguments[:-3]), halves, *arguments[-3:])
 
     def prefetches(self, chunks: Expr, rows: Expr) -> Expr:
-        return div(chunks * (self.chunk_lines // STREAMS), select(rows > AMX_HALF, 2, 1))
+        return div(chunks * (self.chunk_lines // STREAMS), select(rows > AMX_HALF, self.sharers, 1))
 
     def run(self, tile: Tile, rows: Expr, index: Expr, tiles: Expr) -> None:
         ring = select(tiles > 1, -1, _RING_CHUNKS - 1)
@@ -196,8 +198,7 @@ class AmxTiles:
         for input_piece, weight_piece in arithmetic.products:
             pairs = [(half, strip) for half in range(halves) for strip in range(AMX_VECTORS)]
             work += [(half, strip, input_piece, weight_piece) for half, strip in pairs]
-        # A lone half tile waits for memory, and fetches all of the next weights. Two whole ones share that.
-        fetches, parts = self.chunk_lines // halves, AMX_HALF * AMX_VECTORS
+        fetches, parts = self.chunk_lines // min(halves, self.sharers), AMX_HALF * AMX_VECTORS
         for step, (half, strip, input_piece, weight_piece) in enumerate(work):
             if held.get(_INPUTS + half) != input_piece:
                 load_inputs(half, input_piece)

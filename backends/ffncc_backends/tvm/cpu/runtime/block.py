@@ -21,6 +21,7 @@ from ffncc_backends.tvm.cpu.runtime.targets import Target, host_features
 WAKING_SECONDS = 2e-4
 
 Floats = npt.NDArray[np.float32]
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,11 @@ class Build:
     schedules: npt.NDArray[np.int64]  # (token ranges, knobs)
 
 
-def _data(array: Floats) -> int:
-    """An array's address, in a third of the time that `array.ctypes` takes."""
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except TypeError:  # It is read-only.
-        return array.ctypes.data
+# NumPy's C ABI puts an array's data pointer right after its object header. Reading it there takes a
+# tenth of the time of `array.ctypes`, which would be most of a call on a tiny block.
+_pointer_at, _DATA_OFFSET = ctypes.c_void_p.from_address, object.__basicsize__
+
+Address = int | ctypes.c_void_p
 
 
 class NativeBlock:
@@ -90,7 +90,7 @@ class NativeBlock:
     def _entry(self) -> Callable[..., None]:
         return self.loaded.function("ffncc_run", 7)
 
-    def run(self, x: int, residual: int, y: int, tokens: int) -> None:
+    def run(self, x: Address, residual: Address, y: Address, tokens: int) -> None:
         """Takes the addresses of contiguous float32 rows; `y` overlaps neither input."""
         build, threads = self.build, self.threads
         if POOL.threads < threads and not self._borrowing:
@@ -100,8 +100,10 @@ class NativeBlock:
         SPARE_SCRATCH.append(scratch)
 
     def __call__(self, x: Floats, residual: Floats | None) -> Floats:
-        y = np.empty((len(x), self.build.d_out), np.float32)
-        self.run(_data(x), 0 if residual is None else _data(residual), _data(y), len(x))
+        tokens = len(x)
+        y = np.empty((tokens, self.build.d_out), _FLOAT32)
+        skip = 0 if residual is None else _pointer_at(id(residual) + _DATA_OFFSET)
+        self.run(_pointer_at(id(x) + _DATA_OFFSET), skip, _pointer_at(id(y) + _DATA_OFFSET), tokens)
         return y
 
     def time_cold(self, x: Floats, residual: Floats | None) -> float:
