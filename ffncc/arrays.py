@@ -66,7 +66,7 @@ def as_float32(name: str, value: Any) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name}: is not a dense, rectangular array of numbers ({error})") from error
-    if array.dtype is FLOAT32 and array.flags.c_contiguous and array.flags.aligned:
+    if array.dtype == FLOAT32 and array.flags.c_contiguous and array.flags.aligned:
         return array
     if not np.can_cast(array.dtype, FLOAT32, "same_kind"):
         raise InputError(f"{name}: holds {array.dtype}; expected real numbers")

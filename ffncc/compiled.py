@@ -39,7 +39,7 @@ class Compiled:
 
     def __call__(self, x: Any, residual: Any = None) -> Any:
         # A clean batch goes straight to the kernel: on a tiny block, these tests are most of a call.
-        if type(x) is np.ndarray and x.dtype is FLOAT32 and residual is None and not self.has_residual_input:
+        if type(x) is np.ndarray and x.dtype == FLOAT32 and residual is None and not self.has_residual_input:
             shape = x.shape
             if x.size and shape[-1:] == (self.d_model,) and x.flags.carray:
                 if len(shape) == 2:

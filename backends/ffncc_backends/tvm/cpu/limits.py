@@ -14,8 +14,9 @@ from ffncc_backends.tvm.cpu.runtime.memory import address_of, allocate
 from ffncc_backends.tvm.cpu.runtime.targets import find_target
 
 _STREAMED_BYTES = 1 << 30  # well past any last-level cache
-_TURNS = 1 << 20  # tens of milliseconds at most
-_PASSES = 7
+# On a shared core, many short passes are likelier to include an undisturbed one than a few long ones.
+_TURNS = 1 << 18  # a few milliseconds
+_SECONDS = 1.0
 _AMX_FLOPS_A_TURN = 4 * 2 * 16 * 16 * 32
 
 
@@ -48,7 +49,10 @@ def measure(target: str = "native", threads: int | None = None) -> Limits:
             return start, time.perf_counter()
 
         with ThreadPoolExecutor(count) as pool:
-            passes = [list(pool.map(run, range(count))) for _ in range(_PASSES)]
+            passes: list[list[tuple[float, float]]] = []
+            deadline = time.perf_counter() + _SECONDS
+            while not passes or time.perf_counter() < deadline:
+                passes.append(list(pool.map(run, range(count))))
         return count * amount / min(max(end for _, end in p) - min(start for start, _ in p) for p in passes)
 
     return Limits(
