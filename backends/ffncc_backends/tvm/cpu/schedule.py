@@ -12,9 +12,10 @@ from ffncc_backends.tvm.cpu.runtime.abi import TOKEN_RANGES, Knob
 ALL_THREADS = 1 << 16
 _L2_SHARE = 0.7  # The rest is for sums and outputs on their way through.
 
-# Handing work to another thread costs a few microseconds: about this many multiplications, or ten
-# times as many where they are a row's elementwise work.
+# Handing work to another thread costs a few microseconds. It pays for this many multiplications, of
+# which an elementwise value counts as ten, or for this many bytes of weights that come from memory.
 _WORK_WORTH_A_THREAD = 400_000
+_BYTES_WORTH_A_THREAD = 256 << 10
 
 
 def default_schedules(program: Program, l2_bytes: int) -> npt.NDArray[np.int64]:
@@ -25,6 +26,7 @@ def default_schedules(program: Program, l2_bytes: int) -> npt.NDArray[np.int64]:
 def _default(program: Program, l2_bytes: int, tokens: int) -> dict[Knob, int]:
     work = sum(stage.source.depth * stage.root.width * len(stage.matmuls) for stage in program.products)
     work += 10 * sum(stage.root.width for stage in program.stages)
+    threads = max(1, tokens * work // _WORK_WORTH_A_THREAD, program.weight_bytes // _BYTES_WORTH_A_THREAD)
     arithmetic = [stage.source.arithmetic for stage in program.products]
     # Weights must arrive faster than they are used. With one AMX product each, that takes more tokens.
     hungry = any(each.amx and len(each.products) < 3 for each in arithmetic)
@@ -33,7 +35,7 @@ def _default(program: Program, l2_bytes: int, tokens: int) -> dict[Knob, int]:
     term_bytes = max((_bytes_for_a_term(program, each, min(rows, tokens)) for each in arithmetic), default=1)
     depth = round(_L2_SHARE * l2_bytes / term_bytes / 256) * 256
     return {
-        Knob.THREADS: min(ALL_THREADS, max(1, tokens * work // _WORK_WORTH_A_THREAD)),
+        Knob.THREADS: min(ALL_THREADS, threads),
         Knob.CHUNK_TOKENS: program.capacity,
         Knob.BLOCK_ROWS: rows,
         Knob.BLOCK_DEPTH: min(max(depth, 256), MAX_BLOCK_DEPTH),
