@@ -62,4 +62,4 @@ class Routing:
         weights = np.take_along_axis(self.scores(logits), chosen, axis=-1)
         if self.normalize:
             weights = weights / (weights.sum(axis=-1, keepdims=True) + NORMALIZE_EPS)
-        return weights * self.scale
+        return np.asarray(weights * self.scale)
