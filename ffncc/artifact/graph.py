@@ -2,8 +2,6 @@
 
 import os
 
-import numpy as np
-
 from ffncc.artifact.container import reading
 from ffncc.ir import Graph
 from ffncc.ir.record import from_record
@@ -24,7 +22,7 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
         names = list(map(str, header["weight_names"]))
         weights = unpack_weights(header["graph"], names, places, file.section(build["weights"]))
         for weight in weights:
-            if not all(np.isfinite(weight.dense(np.float32, slab)).all() for slab in weight.slabs()):
+            if not weight.is_finite():
                 raise ValueError(f"{weight.name} is not finite")
         graph = from_record(header["graph"], weights, os.fspath(path))
         return graph.expanded()

@@ -3,15 +3,14 @@
 import dataclasses
 
 from ffncc import __version__
-from ffncc.backend import Tunable, Unpackable, find_backend
+from ffncc.backend import Unpackable
 from ffncc.bench.roofline import Roof, roof_of
 from ffncc.bench.stack import Setup, Stack
 from ffncc.compiled import Compiled
-from ffncc.compiler import compile
+from ffncc.compiler import build, compile
 from ffncc.ir import Graph
 from ffncc.ir.record import from_record
 from ffncc.options import DEFAULT_TOLERANCE
-from ffncc.tuning import recall
 
 
 class FfnccStack(Stack):
@@ -32,10 +31,7 @@ class FfnccStack(Stack):
 
     def _rebuilt(self, planned: Graph) -> Compiled:
         options = dataclasses.replace(self.first.options, tune=0)
-        kernel = find_backend(options.backend).build(planned, options)
-        if isinstance(kernel, Tunable):
-            recall(kernel)
-        return Compiled(kernel, self.first.record, self.first.report, options)
+        return Compiled(build(planned, options), self.first.record, self.first.report, options)
 
     def roof(self, tokens: int) -> Roof:
         return roof_of(self.first, tokens)

@@ -49,7 +49,6 @@ Input = Annotated[
 Residual = Annotated[
     str | None, typer.Option("--residual", help="A parallel block's second input, likewise.")
 ]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the result.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

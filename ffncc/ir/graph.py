@@ -72,7 +72,7 @@ class Graph:
 
     @property
     def flops_per_token(self) -> int:
-        return sum(2 * m.x.width * m.width * (m.route.width if m.route else 1) for m in self.matmuls)
+        return sum(matmul.flops_per_token for matmul in self.matmuls)
 
     @cached_property
     def dataflow(self) -> "nx.DiGraph[Node]":

@@ -107,6 +107,10 @@ class MatMul(Node):
     def width(self) -> int:
         return self.w.shape[-2]
 
+    @property
+    def flops_per_token(self) -> int:
+        return 2 * self.x.width * self.width * (self.route.width if self.route else 1)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bias(Node):

@@ -55,7 +55,7 @@ class Weight:
         with np.errstate(over="ignore"):
             array = array.astype(array.dtype if array.dtype in FLOAT_DTYPES else np.float32, copy=copy)
         weight = cls(name, array)
-        if not all(np.isfinite(weight.dense(np.float32, slab)).all() for slab in weight.slabs()):
+        if not weight.is_finite():
             raise InputError(f"{name}: holds NaN or infinity; expected numbers that are finite in float32")
         return weight
 
@@ -70,6 +70,9 @@ class Weight:
     @property
     def storage(self) -> str:
         return str(self.format or self.values.dtype)
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(self.dense(np.float32, slab)).all() for slab in self.slabs())
 
     def slabs(self) -> list[Index]:
         """Indices of small runs of whole rows that cover the array, in order."""

@@ -68,14 +68,8 @@ class CpuKernel(NativeBlock):
         """The useful FLOP/s at which the arithmetic units would be full."""
         useful = seconds = 0.0
         for stage in self.program.products:
-            arithmetic, first = stage.source.arithmetic, stage.matmuls[0]
-            flops = (
-                2
-                * len(stage.matmuls)
-                * first.x.width
-                * first.width
-                * (first.route.width if first.route else 1)
-            )
+            arithmetic = stage.source.arithmetic
+            flops = sum(matmul.flops_per_token for matmul in stage.matmuls)
             if arithmetic.amx and limits.matrix_flops:
                 rate = (
                     limits.matrix_flops
