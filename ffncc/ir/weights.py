@@ -18,7 +18,7 @@ FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 SLAB_SIZE = 1 << 18
 
 Encoder = Callable[[Array], tuple[Array, Array | None]]  # from some rows to their values and scales
-Index = int | slice | tuple[int | slice, ...] | EllipsisType
+Index = int | slice | tuple[int | slice, ...] | EllipsisType | Array
 
 
 @dataclass(frozen=True, eq=False)
