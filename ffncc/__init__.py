@@ -12,6 +12,7 @@ from ffncc.support.errors import (
     ShapeError,
     UnsupportedError,
 )
+from ffncc.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ffncc.compiler.built import compile as compile
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from ffncc.hosts.plan import save_plan as save_plan
     from ffncc.runtime.load import load_compiled as load_compiled
     from ffncc.whole_model import accelerate as accelerate
-
-__version__ = "0.1.0"
 
 # Imported on first use, so that running a saved block needs none of the compiler's dependencies.
 _HOMES = {

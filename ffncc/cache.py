@@ -14,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from ffncc import __version__
 from ffncc.support.errors import InputError, reason
 from ffncc.support.files import Output, atomic_write
 from ffncc.support.staging import sweep
+from ffncc.support.version import __version__
 
 Kind = Literal["builds", "tuning"]
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ffncc import __version__
 from ffncc.backend import GpuCode
 from ffncc.compiler.bundle import Bundle, probes_for
 from ffncc.compiler.check import Reference
@@ -17,6 +16,7 @@ from ffncc.runtime.container import Header, Writer
 from ffncc.runtime.probes import Probes
 from ffncc.runtime.report import Report
 from ffncc.support.arrays import Ports
+from ffncc.support.version import __version__
 
 
 def add_block(writer: Writer, contents: Bundle) -> Header:

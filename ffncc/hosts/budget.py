@@ -17,15 +17,15 @@ from ffncc.compiler.built import Built
 from ffncc.compiler.planner.sample import MIN_TOKENS
 from ffncc.hosts.gains import Gains, measure_gains
 from ffncc.hosts.ladder import Ladder, compile_alone
-from ffncc.hosts.parts import Part
 from ffncc.hosts.quality import Quality, Results, errors, judge
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Array
 from ffncc.ir.record import to_record
 from ffncc.support.errors import AccuracyError, InputError
 from ffncc.support.progress import progress_bar
 
 # Runs the sample with these kernels in the model. The other parts compute exactly, in any way.
-Run = Callable[[Mapping[Part, Built]], Results]
+Run = Callable[[Mapping[Subgraph, Built]], Results]
 
 # Other inputs hold worse tokens than the sample does, so it must pass with at least this much to spare.
 MARGIN = 2
@@ -46,20 +46,20 @@ _TOKENS_TO_WEIGH, _RUNS_TO_WEIGH = 16_384, (10, 24)
 class Outcome:
     """`limits` say what held a part back."""
 
-    blocks: dict[Part, Built]
-    limits: dict[Part, str]
+    blocks: dict[Subgraph, Built]
+    limits: dict[Subgraph, str]
     quality: Quality
 
 
 @dataclass(frozen=True)
 class _Round:
     places: list[int]
-    blocks: dict[Part, Built]
+    blocks: dict[Subgraph, Built]
     time: float
     quality: Quality
 
 
-def compile_each(parts: Sequence[Part]) -> Outcome:
+def compile_each(parts: Sequence[Subgraph]) -> Outcome:
     """Without a sample, the tolerance is for each part."""
     blocks = {}
     with progress_bar("Compiling", len(parts)) as show:
@@ -69,7 +69,7 @@ def compile_each(parts: Sequence[Part]) -> Outcome:
     return Outcome(blocks, {}, Quality())
 
 
-def spend(parts: Sequence[Part], expected: Results, run: Run) -> Outcome:
+def spend(parts: Sequence[Subgraph], expected: Results, run: Run) -> Outcome:
     """`expected` is from the model's float32 maths, in a run during which each part recorded its inputs."""
     if not expected.has_numbers:
         raise InputError("sample: the model gives no finite hidden states for it")

@@ -13,7 +13,7 @@ from ffncc.compiler.build import build, build_checked
 from ffncc.compiler.built import Built
 from ffncc.compiler.planner.margin import LEAST_MARGIN
 from ffncc.compiler.planner.search import MOST_REDONE, Candidate, Plan, Search
-from ffncc.hosts.parts import Part
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Graph
 from ffncc.ir.record import from_record, to_record
 from ffncc.support.errors import InputError
@@ -42,7 +42,7 @@ class Rung:
 class Ladder:
     """No guard is tighter than `least_bound`, or looser than the whole model's tolerance."""
 
-    def __init__(self, part: Part, least_bound: float) -> None:
+    def __init__(self, part: Subgraph, least_bound: float) -> None:
         self.part, self.rows = part, part.rows()
         self._least_bound = max(least_bound, DEFAULT_TOLERANCE)
         self._built: dict[int, Built] = {}
@@ -107,13 +107,13 @@ class Ladder:
         return compile_alone(self.part, options)
 
 
-def compile_alone(part: Part, options: Options) -> Built:
+def compile_alone(part: Subgraph, options: Options) -> Built:
     """With no sample, so that the tolerance is the part's own."""
     _require_finite(part.graph)
     return _built(part, dataclasses.replace(options, sample=None, tune=0))
 
 
-def _built(part: Part, options: Options, plans: Iterable[Plan] | None = None) -> Built:
+def _built(part: Subgraph, options: Options, plans: Iterable[Plan] | None = None) -> Built:
     with part.scope():
         planned, kernel, report = build_checked(part.graph, options, partial(_on_copies, options), plans)
     return Built(kernel, planned.graph, report, options)

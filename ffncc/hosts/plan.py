@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ffncc import __version__
 from ffncc.cache import digest
 from ffncc.compiler.built import Built
 from ffncc.hosts.budget import Outcome
-from ffncc.hosts.parts import Part
 from ffncc.hosts.quality import Quality
 from ffncc.hosts.report import ModelReport, Replaced, form_of, why_float32
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Array, Graph, Weight
 from ffncc.ir.packing import place_from, unpack_weights
 from ffncc.ir.record import from_record, placeholder_weights, to_record
@@ -26,6 +25,7 @@ from ffncc.runtime.container import Header, Reader, Writer, reading
 from ffncc.runtime.load import open_saved
 from ffncc.support.errors import InputError, needing_memory
 from ffncc.support.options import Options
+from ffncc.support.version import __version__
 
 Fingerprints = dict[str, str]  # of each of a model's weights, by its name
 
@@ -109,7 +109,10 @@ def save_plan(model: object, path: str | os.PathLike[str], also: Sequence[str] =
 
 @needing_memory("loading the plan")
 def read_plan(
-    path: str | os.PathLike[str], parts: Sequence[Part], weights: Fingerprints, settings: Mapping[str, Any]
+    path: str | os.PathLike[str],
+    parts: Sequence[Subgraph],
+    weights: Fingerprints,
+    settings: Mapping[str, Any],
 ) -> ModelPlan:
     """It has entries for some or all of `parts`. Their weights stay the file's pages, which processes share.
 

@@ -9,13 +9,13 @@ from ffncc.backend import NarrowKernel, Tunable
 from ffncc.compiler.build import check, tune_checked, tune_narrow
 from ffncc.compiler.narrow import narrow_probes
 from ffncc.compiler.planner.sample import reference_for
-from ffncc.hosts.parts import Part
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.runtime.compiled import Compiled
 from ffncc.support.errors import AccuracyError
 
 
 def tune_shapes(
-    blocks: Mapping[Part, Compiled], seconds: float, dtypes: Mapping[Part, str | None] = {}
+    blocks: Mapping[Subgraph, Compiled], seconds: float, dtypes: Mapping[Subgraph, str | None] = {}
 ) -> None:
     """Search on the first block of each shape. The others take its schedules, and are checked again.
 

@@ -11,10 +11,10 @@ import onnx
 from ffncc.compiler.built import Built
 from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, spend
 from ffncc.hosts.cutter import Stretch
-from ffncc.hosts.parts import Part
 from ffncc.hosts.plan import ModelPlan, fingerprints, read_plan
 from ffncc.hosts.quality import Results, judge
 from ffncc.hosts.report import ModelReport
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
 from ffncc.onnxruntime.cutting import cut_model
@@ -46,7 +46,9 @@ class Planner:
                 "; ".join(["has no product with a constant matrix in float32 that can be compiled", *reasons])
             )
         decodes = is_decoder(model)
-        self.parts = {each: Part(each.graph, self.options, decodes=decodes) for each in self.cut.stretches}
+        self.parts = {
+            each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.cut.stretches
+        }
         self._kernels: dict[Stretch, Kernels] = {}  # Those of the last session keep their checksums.
         self.rewriter = Rewriter(model, self.cut, folder)
 
@@ -66,9 +68,9 @@ class Planner:
             tune_shapes(outcome.blocks, self.options.tune)
         return ModelPlan.of(outcome, self.weights, self.options)
 
-    def _exact(self) -> dict[Part, Built]:
+    def _exact(self) -> dict[Subgraph, Built]:
         options = dataclasses.replace(self.options, tolerance=DEFAULT_TOLERANCE, gelu="auto")
-        blocks = compile_each([Part(part.graph, options) for part in self.parts.values()]).blocks
+        blocks = compile_each([Subgraph(part.graph, options) for part in self.parts.values()]).blocks
         return dict(zip(self.parts.values(), blocks.values(), strict=True))
 
     def _unsampled(self, outcome: Outcome) -> Outcome:
@@ -91,15 +93,15 @@ class Planner:
         del recording, values
         return spend(list(exact), sample.expected, lambda blocks: self._run(exact | dict(blocks)))
 
-    def _run(self, blocks: Mapping[Part, Compiled]) -> Results:
+    def _run(self, blocks: Mapping[Subgraph, Compiled]) -> Results:
         assert self.sample
         return self.sample.results(self.session(blocks, quiet=True))
 
-    def blocks(self, plan: ModelPlan) -> dict[Part, Compiled]:
+    def blocks(self, plan: ModelPlan) -> dict[Subgraph, Compiled]:
         return {part: plan.entries[part.graph.name].block for part in self.parts.values()}
 
     def session(
-        self, blocks: Mapping[Part, Compiled], quiet: bool = False, shown: Sequence[str] = ()
+        self, blocks: Mapping[Subgraph, Compiled], quiet: bool = False, shown: Sequence[str] = ()
     ) -> Session:
         for stretch, part in self.parts.items():
             own, last = Kernels.of(part.graph, blocks[part]), self._kernels.get(stretch)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ffncc.compiler.built import Built
 from ffncc.hosts import budget
-from ffncc.hosts.parts import Part
 from ffncc.hosts.quality import Results, judge
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.pytorch.build import Team
 from ffncc.pytorch.code import StandIn
 from ffncc.pytorch.guard import Guard
@@ -31,7 +31,7 @@ def spend(model: nn.Module, teams: Sequence[Team], sample: Any) -> budget.Outcom
         patches = [patch for site, stand_in in stand_ins.items() for patch in site.code.patches(stand_in)]
         return run_sample(model, sample, patches, widen)
 
-    def runners(blocks: Mapping[Part, Built], guards: Mapping[Site, Guard]) -> dict[Site, Runner]:
+    def runners(blocks: Mapping[Subgraph, Built], guards: Mapping[Site, Guard]) -> dict[Site, Runner]:
         launchers = (
             pair for part, block in blocks.items() for pair in by_part[part].launchers(block).items()
         )
@@ -63,7 +63,7 @@ def _in_float32(guard: Guard) -> Guard:
 class _Recorder:
     """Shows a part the inputs that its kernel would get, and leaves the work to the model's code."""
 
-    def __init__(self, guard: Guard, part: Part) -> None:
+    def __init__(self, guard: Guard, part: Subgraph) -> None:
         self.guard, self.part = guard, part
 
     def admits(self, inputs: Sequence[Tensor]) -> bool:

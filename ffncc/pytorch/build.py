@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ffncc.hosts.budget import HOST_ROUNDING
-from ffncc.hosts.parts import Part
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Graph
 from ffncc.ir.probes import probes
 from ffncc.pytorch import gpu
@@ -25,7 +25,7 @@ class Team:
     """The sites that one kernel serves: one, or dense layers that read the same input, as q, k and v do."""
 
     sites: Sequence[Site]
-    part: Part
+    part: Subgraph
 
     @classmethod
     def of(cls, sites: Sequence[Site], settings: Mapping[str, Any], decodes: bool) -> "Team":
@@ -38,7 +38,9 @@ class Team:
             )
         options = dataclasses.replace(Options.parse({**settings, "target": target}), sample=None)
         graph = _side_by_side([site.graph for site in sites])
-        return cls(sites, Part(graph, options, partial(torch.cuda.device, device if on_gpu else -1), decodes))
+        return cls(
+            sites, Subgraph(graph, options, partial(torch.cuda.device, device if on_gpu else -1), decodes)
+        )
 
     def launchers(self, block: Compiled) -> dict[Site, Launcher]:
         device, threads = self.sites[0].device, self.part.options.threads
@@ -56,7 +58,7 @@ def _side_by_side(graphs: Sequence[Graph]) -> Graph:
     return Graph([graph.reading(inputs)[graph.output] for graph in graphs], name, inputs)
 
 
-def check(site: Site, launcher: Launcher, part: Part) -> None:
+def check(site: Site, launcher: Launcher, part: Subgraph) -> None:
     """On the part's real inputs, if it has any."""
     rows = part.rows()
     tables = rows.values() if rows else probes(site.graph.ports)

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ffncc.hosts.parts import Rows
+from ffncc.hosts.subgraph import Rows
 from ffncc.hosts.text import Batch
 from ffncc.ir import Array, Graph
 from ffncc.ir.reference import evaluate

@@ -9,8 +9,8 @@ import ffncc
 from ffncc.backend import Abilities
 from ffncc.hosts.budget import spend
 from ffncc.hosts.gains import Gains, measure_gains
-from ffncc.hosts.parts import Part
 from ffncc.hosts.quality import Results, errors, judge, mean_pooled
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Format, Precision
 from ffncc.ir.block import Block
 from ffncc.ir.reference import evaluate
@@ -34,7 +34,7 @@ class Branches:
     def __init__(self, factors, tolerance, widths=None):
         options, self.factors = Options(backend="numpy", tolerance=tolerance), factors
         self.parts = [
-            Part(Block(D, Parts(seed).ffn(D, width, "relu")).graph(str(seed)), options)
+            Subgraph(Block(D, Parts(seed).ffn(D, width, "relu")).graph(str(seed)), options)
             for seed, width in enumerate(widths or [D] * len(factors))
         ]
 

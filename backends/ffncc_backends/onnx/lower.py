@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from ffncc import __version__
 from ffncc.ir import Array, Graph, Weight
 from ffncc.ir import nodes as n
 from ffncc.ir.onnx_origin import Piece, describe
 from ffncc.support.errors import UnsupportedError
+from ffncc.support.version import __version__
 from ffncc_backends.onnx import rounding
 from ffncc_backends.onnx.activations import hidden_tails, lower_activation
 from ffncc_backends.onnx.builder import CHANNELS, Builder, Value

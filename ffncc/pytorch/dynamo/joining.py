@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 from ffncc.cache import digest
 from ffncc.compiler.built import Built
 from ffncc.hosts.ladder import compile_alone
-from ffncc.hosts.parts import Part
 from ffncc.hosts.plan import fingerprints
+from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Concat, Graph, Guard, MatMul, Node, Pointwise
 from ffncc.ir.record import from_record, to_record
 from ffncc.pytorch.dynamo.cutting import Planned
@@ -40,7 +40,7 @@ def kernel_for(stretch: Graph, planned: Mapping[str, Planned], settings: Mapping
         blocks = list(dict.fromkeys(each.block for each in members))
         loosest = max((block.options for block in blocks), key=lambda each: each.tolerance, default=Options())
         options = dataclasses.replace(loosest, gelu="auto", **settings)
-        part = Part(_with_blocks(stretch, planned, blocks, options.tolerance), options)
+        part = Subgraph(_with_blocks(stretch, planned, blocks, options.tolerance), options)
         found = _KERNELS[key] = Joined(compile_alone(part, options), members)
     return found
 

@@ -17,7 +17,7 @@ _TOKENS, _LARGEST = 256, 6
 
 
 @dataclass(eq=False)
-class Part:
+class Subgraph:
     """`graph` may be a view of the host's memory, which no kernel keeps. It is built inside `scope`."""
 
     graph: Graph

@@ -1,0 +1,3 @@
+"""The release of ffncc, in a module that imports nothing."""
+
+__version__ = "0.1.0"
