@@ -1,4 +1,4 @@
-"""From an ONNX model to a kernel for each of its stretches, judged by the whole model's outputs."""
+"""From an ONNX model to a kernel for each of its partitions, judged by the whole model's outputs."""
 
 import dataclasses
 from collections import defaultdict
@@ -10,16 +10,16 @@ import onnx
 
 from ffncc.compiler.built import Built
 from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, spend
-from ffncc.hosts.cutter import Stretch
+from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.plan import ModelPlan, fingerprints, read_plan
 from ffncc.hosts.quality import Results, judge
 from ffncc.hosts.report import ModelReport
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
-from ffncc.onnxruntime.cutting import cut_model
 from ffncc.onnxruntime.library import Kernels
 from ffncc.onnxruntime.model import Model, operator_of
+from ffncc.onnxruntime.partitioning import partition_model
 from ffncc.onnxruntime.rewrite import Rewriter
 from ffncc.onnxruntime.sample import Sample, is_decoder
 from ffncc.onnxruntime.session import Session, session_options
@@ -38,8 +38,8 @@ class Planner:
     def __init__(self, model: Model, sample: Sample | None, options: Options, folder: Path) -> None:
         self.model, self.sample, self.options = model, sample, dataclasses.replace(options, sample=None)
         self.weights = fingerprints(model.contents())
-        self.cut, self.facts = cut_model(model)
-        if not self.cut.stretches:
+        self.cut, self.facts = partition_model(model)
+        if not self.cut.partitions:
             left = (f"{name}: {why}" for name, why in self._left().items())
             reasons = sorted(left, key=lambda line: not any(word in line for word in _PRODUCTS))[:3]
             raise UnsupportedError(
@@ -47,9 +47,9 @@ class Planner:
             )
         decodes = is_decoder(model)
         self.parts = {
-            each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.cut.stretches
+            each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.cut.partitions
         }
-        self._kernels: dict[Stretch, Kernels] = {}  # Those of the last session keep their checksums.
+        self._kernels: dict[Partition, Kernels] = {}  # Those of the last session keep their checksums.
         self.rewriter = Rewriter(model, self.cut, folder)
 
     def read_plan(self, path: AnyPath, settings: Mapping[str, Any]) -> ModelPlan:
@@ -84,12 +84,12 @@ class Planner:
 
     def _spent(self, sample: Sample) -> Outcome:
         exact = self._exact()
-        names = list(dict.fromkeys(name for stretch in self.parts for name in stretch.inputs))
+        names = list(dict.fromkeys(name for partition in self.parts for name in partition.inputs))
         recording = self.session(exact, quiet=True, shown=names)
         for feeds in sample.batches:
             values = dict(zip(names, recording.run(names, feeds), strict=True))
-            for stretch, part in self.parts.items():
-                part.record(*(values[name] for name in stretch.inputs))
+            for partition, part in self.parts.items():
+                part.record(*(values[name] for name in partition.inputs))
         del recording, values
         return spend(list(exact), sample.expected, lambda blocks: self._run(exact | dict(blocks)))
 
@@ -103,9 +103,9 @@ class Planner:
     def session(
         self, blocks: Mapping[Subgraph, Compiled], quiet: bool = False, shown: Sequence[str] = ()
     ) -> Session:
-        for stretch, part in self.parts.items():
-            own, last = Kernels.of(part.graph, blocks[part]), self._kernels.get(stretch)
-            self._kernels[stretch] = last if last and last.builds[0] is own.builds[0] else own
+        for partition, part in self.parts.items():
+            own, last = Kernels.of(part.graph, blocks[part]), self._kernels.get(partition)
+            self._kernels[partition] = last if last and last.builds[0] is own.builds[0] else own
         return self.rewriter.session(self._kernels, session_options(self.options.threads, quiet), shown)
 
     def checked(self, plan: ModelPlan, session: Session) -> ModelPlan:
@@ -119,8 +119,8 @@ class Planner:
         return dataclasses.replace(plan, quality=quality)
 
     def report(self, plan: ModelPlan) -> ModelReport:
-        graphs = [stretch.graph for stretch in self.parts]
-        report = plan.report({g.name: plan.replaced(g.name, "stretch", g) for g in graphs}, self._left())
+        graphs = [partition.graph for partition in self.parts]
+        report = plan.report({g.name: plan.replaced(g.name, "partition", g) for g in graphs}, self._left())
         fused = sum(operator_of(operation.node) == ATTENTION for operation in self.cut.left)
         return dataclasses.replace(report, attention=fused)
 

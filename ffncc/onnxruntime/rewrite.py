@@ -1,4 +1,4 @@
-"""The model with a kernel in place of each stretch: as files, or as a session that borrows their weights."""
+"""Writes the model with a kernel in place of each partition, as files or as a session."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from ffncc.hosts.cutter import Cut, Stretch
+from ffncc.hosts.partitioner import Partition, Partitioning
 from ffncc.onnxruntime.library import LIBRARY, PAGE, Kernels, Packed, write_library
 from ffncc.onnxruntime.model import DOMAIN, Model, reads_of
 from ffncc.onnxruntime.session import MODEL, Session
@@ -35,9 +35,9 @@ def _next_page(file: BinaryIO) -> int:
 class Rewriter:
     """Writes in a private `folder`. The initializers that stay the host's are written once."""
 
-    def __init__(self, model: Model, cut: Cut, folder: Path) -> None:
+    def __init__(self, model: Model, cut: Partitioning, folder: Path) -> None:
         self.folder, self._new_name = folder, model.new_name
-        self._steps = [step if isinstance(step, Stretch) else step.node for step in cut.steps]
+        self._steps = [step if isinstance(step, Partition) else step.node for step in cut.steps]
         self._frame = onnx.ModelProto()
         self._frame.CopyFrom(model.frame)
         read = {name for step in self._steps if isinstance(step, NodeProto) for name in reads_of(step)}
@@ -47,10 +47,10 @@ class Rewriter:
                 self._frame.graph.initializer.append(_stored(model.tensor(name), file))
             self._end = file.tell()
 
-    def write(self, kernels: Mapping[Stretch, Kernels]) -> None:
+    def write(self, kernels: Mapping[Partition, Kernels]) -> None:
         self._write(kernels, (), lends=False)
 
-    def session(self, kernels: Mapping[Stretch, Kernels], options: Any, shown: Sequence[str]) -> Session:
+    def session(self, kernels: Mapping[Partition, Kernels], options: Any, shown: Sequence[str]) -> Session:
         """It reads the kernels' own weights, for one target. The values `shown` are outputs too."""
         lent = {name: packed.arrays[0] for name, packed in self._write(kernels, shown, lends=True).items()}
         # The loader knows a library by its path, so each gets a new one.
@@ -61,18 +61,18 @@ class Rewriter:
             return Session(Path(own), options, lent)
 
     def _write(
-        self, kernels: Mapping[Stretch, Kernels], shown: Sequence[str], lends: bool
+        self, kernels: Mapping[Partition, Kernels], shown: Sequence[str], lends: bool
     ) -> dict[str, Packed]:
         domain = write_library(list(kernels.values()), self.folder / LIBRARY)
-        proto, numbers = onnx.ModelProto(), {stretch: number for number, stretch in enumerate(kernels)}
+        proto, numbers = onnx.ModelProto(), {partition: number for number, partition in enumerate(kernels)}
         proto.CopyFrom(self._frame)
         graph, tensors = proto.graph, _Tensors(self._new_name)
         for step in self._steps:
-            if isinstance(step, Stretch):
+            if isinstance(step, Partition):
                 inputs = [tensors.name(kernels[step].hot), tensors.name(kernels[step].cold), *step.inputs]
                 name, number = f"ffncc: {step.graph.name}", numbers[step]
                 step = helper.make_node(
-                    "Stretch", inputs, list(step.outputs), name, None, DOMAIN, number=number
+                    "Partition", inputs, list(step.outputs), name, None, DOMAIN, number=number
                 )
             graph.node.append(step)
             if step.domain == DOMAIN:

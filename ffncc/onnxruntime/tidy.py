@@ -1,4 +1,4 @@
-"""Takes out of a model what only its exporter needed, and what would cut a stretch or hide attention."""
+"""Takes out of a model what only its exporter needed, and what would cut a partition or hide attention."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

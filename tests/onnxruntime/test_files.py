@@ -129,7 +129,7 @@ def first(model, operator):
 
 def weights(model):
     return next(
-        tensor for tensor in model.graph.initializer if tensor.name == first(model, "Stretch").input[0]
+        tensor for tensor in model.graph.initializer if tensor.name == first(model, "Partition").input[0]
     )
 
 
@@ -145,15 +145,15 @@ def shorten(model):
     [
         (shorten, "another size"),
         (lambda model: setattr(weights(model), "raw_data", b"\1" + weights(model).raw_data[1:]), "checksum"),
-        (lambda model: setattr(first(model, "Stretch").attribute[0], "i", -1), "no such stretch"),
-        (lambda model: setattr(first(model, "Stretch").attribute[0], "i", 1), "other ports"),
+        (lambda model: setattr(first(model, "Partition").attribute[0], "i", -1), "no such partition"),
+        (lambda model: setattr(first(model, "Partition").attribute[0], "i", 1), "other ports"),
         (lambda model: first(model, "Attention").attribute[0].ints.__setitem__(0, 7), "malformed"),
         (
             lambda model: first(model, "Attention").input.extend([*first(model, "Attention").input]),
             "malformed",
         ),
         (
-            lambda model: first(model, "Stretch").input.__setitem__(2, first(model, "Cast").output[0]),
+            lambda model: first(model, "Partition").input.__setitem__(2, first(model, "Cast").output[0]),
             "rows of",
         ),
     ],
@@ -214,7 +214,7 @@ def test_text_is_a_sample_with_the_tokenizer_beside_the_model(source, tmp_path, 
     assert_same(opened(tmp_path / "fast"), plain(source), text(4, 50), tolerance=0.1)
     damaged = onnx.load(path := tmp_path / "fast/model.onnx")
     for tensor in damaged.graph.initializer:
-        if tensor.name in [node.input[1] for node in damaged.graph.node if node.op_type == "Stretch"]:
+        if tensor.name in [node.input[1] for node in damaged.graph.node if node.op_type == "Partition"]:
             tensor.raw_data = bytes(len(tensor.raw_data))
         if tensor.dims[:1] == [WORDS]:  # The guard has a token of NaN redone, which reads those weights.
             tensor.raw_data = b"\xff" * 4 + tensor.raw_data[4:]

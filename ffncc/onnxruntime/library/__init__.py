@@ -56,7 +56,7 @@ class Packed:
 
 
 def _checksum(data: Bytes) -> int:
-    """As `is_intact` in stretch.c."""
+    """As `is_intact` in partition.c."""
     words, total = data[: len(data) // 8 * 8].view(np.uint64), 0
     for start in range(0, len(words), _WORDS_AT_ONCE):
         piece = words[start : start + _WORDS_AT_ONCE]
@@ -67,7 +67,7 @@ def _checksum(data: Bytes) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Kernels:
-    """One stretch's builds, best first, with probes for each that could not be run here."""
+    """One partition's builds, best first, with probes for each that could not be run here."""
 
     graph: Graph
     builds: Sequence[Build]
@@ -88,14 +88,14 @@ class Kernels:
         return Packed([b.cold_weights if len(b.cold_weights) else np.zeros(1, np.uint8) for b in self.builds])
 
 
-def write_library(stretches: Sequence[Kernels], path: Path) -> str:
+def write_library(partitions: Sequence[Kernels], path: Path) -> str:
     """Gives the domain of its operators, which no other library has. So several can share a session."""
-    targets = tuple(build.target for build in stretches[0].builds)
+    targets = tuple(build.target for build in partitions[0].builds)
     tables = _Tables()
-    rows = braces(map(tables.stretch, stretches))
+    rows = braces(map(tables.partition, partitions))
     domain = f"{DOMAIN}.{digest(rows, _operators_source(targets))[:_DIGITS]}"
     lines = [host_source(), _text("tables.c"), *tables.lines]
-    lines.append(f'const tables model = {{"{domain}", {len(stretches)}, (const stretch[]){rows}}};')
+    lines.append(f'const tables model = {{"{domain}", {len(partitions)}, (const partition[]){rows}}};')
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         for symbol, data in tables.blobs.items():
@@ -133,7 +133,7 @@ def _operators_source(targets: tuple[Target, ...]) -> str:
         "EXP2_TERMS": braces(EXP2_TERMS),
     }
     parts = [host_source(), *(f"#define {name} {value}" for name, value in constants.items())]
-    parts += map(_text, ("tables.c", "runtime.c", "stretch.c", "attention.c"))
+    parts += map(_text, ("tables.c", "runtime.c", "partition.c", "attention.c"))
     # Attention needs only wide vectors, so targets that have the same ones share it.
     parts += map(_attention_source, {target.lanes: target for target in targets}.values())
     rows = (braces([feature_mask(target), target.lanes, f"attend{target.lanes}"]) for target in targets)
@@ -186,7 +186,7 @@ class _Tables:
         )
         return braces([*code, *weights, braces(stored)])
 
-    def stretch(self, kernels: Kernels) -> str:
+    def partition(self, kernels: Kernels) -> str:
         graph, ports = kernels.graph, kernels.graph.ports
         needs = (set(walk(output)) for output in graph.outputs)
         reads = (int(node in needed) for needed in needs for node in graph.inputs.values())

@@ -146,7 +146,7 @@ __attribute__((visibility("default"))) status RegisterCustomOps(void *options, c
   if (!known) {
     for (size_t i = 0; i < sizeof places / sizeof *places; i++) memcpy((void **)&ort + i, functions + places[i], sizeof(void *));
     failure = ort.make_domain(model.domain, &domain);
-    if (!failure) failure = ort.add_operator(domain, &stretch_operator);
+    if (!failure) failure = ort.add_operator(domain, &partition_operator);
     if (!failure) failure = ort.add_operator(domain, &attention_operator);
     if (!failure) known = functions;
   }

@@ -16,11 +16,11 @@ typedef struct {
   const size_t *widths;
   const char *reads;       /* for each output, whether it reads each input */
   const variant *variants; /* one for each target */
-} stretch;
+} partition;
 
 typedef struct {
   const char *domain;
-  size_t stretch_count;
-  const stretch *stretches;
+  size_t partition_count;
+  const partition *partitions;
 } tables;
 extern const tables model __attribute__((visibility("hidden")));

@@ -1,4 +1,4 @@
-"""A graph from torch.compile, as the cutter wants to see it.
+"""A graph from torch.compile, as the partitioner wants to see it.
 
 The cut depends on no number of tokens, so that the graphs for other shapes need the same kernels.
 """
@@ -18,7 +18,7 @@ from ffncc.frontends.terms import ROW, Constant, NotRowwise, Opaque, Tensor, Ter
 from ffncc.frontends.terms.calls import leaves
 from ffncc.frontends.terms.shapes import Count, concatenate
 from ffncc.frontends.terms.tensors import product
-from ffncc.hosts.cutter import Cut, Operation, cut
+from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
 from ffncc.ir import Array, Weight
 from ffncc.ir.weights import FLOAT_DTYPES
 from ffncc.pytorch import operators
@@ -29,7 +29,7 @@ from ffncc.pytorch.runner import Runner
 
 @dataclass(frozen=True)
 class Planned:
-    """One output of a block that `accelerate` planned. In a stretch, a matrix of zeros stands for it."""
+    """One output of a block that `accelerate` planned. In a partition, a matrix of zeros stands for it."""
 
     block: Built
     place: int
@@ -48,7 +48,7 @@ class Cutting:
         self.items = {node: items for node in survey.module.graph.nodes if (items := _items(node))}
         self._folded = {item for items in self.items.values() for item in items}
 
-    def cut(self) -> Cut:
+    def cut(self) -> Partitioning:
         survey = self.survey
         operations = [
             Operation(
@@ -57,7 +57,7 @@ class Cutting:
             for node in survey.module.graph.nodes
             if node not in survey.places and node not in self._folded
         ]
-        return cut(operations, (), self, _weight)
+        return find_partitions(operations, (), self, _weight)
 
     def source(self, node: fx.Node) -> Tensor | None:
         value = example(node)
@@ -135,7 +135,7 @@ class Cutting:
         return [product(x, self._stand_ins[planned])]
 
     def _checked(self, tensor: Tensor, node: fx.Node, computed: list[fx.Node]) -> Tensor:
-        """Every value of a stretch has the same tokens, in a shape that its arguments tell."""
+        """Every value of a partition has the same tokens, in a shape that its arguments tell."""
         value = example(node)
         if tensor.term.op == "opaque":
             return tensor

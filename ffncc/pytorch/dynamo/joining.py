@@ -1,4 +1,4 @@
-"""One kernel for a stretch, in which each planned block keeps its formats and its guard."""
+"""One kernel for a partition, in which each planned block keeps its formats and its guard."""
 
 import dataclasses
 import functools
@@ -29,26 +29,26 @@ class Joined:
 _KERNELS: WeakValueDictionary[str, Joined] = WeakValueDictionary()
 
 
-def kernel_for(stretch: Graph, planned: Mapping[str, Planned], settings: Mapping[str, Any]) -> Joined:
+def kernel_for(partition: Graph, planned: Mapping[str, Planned], settings: Mapping[str, Any]) -> Joined:
     """Graphs of other shapes, and other modules with the same weights, get the same one."""
-    members = [planned[matmul.w.name] for matmul in stretch.matmuls if matmul.w.name in planned]
-    if members and _is_whole_block(stretch, members):
+    members = [planned[matmul.w.name] for matmul in partition.matmuls if matmul.w.name in planned]
+    if members and _is_whole_block(partition, members):
         return Joined(members[0].block, members)
-    own = fingerprints((str(at), w.values) for at, w in enumerate(stretch.weights) if w.name not in planned)
-    key = digest(to_record(stretch), own, [(id(each.block), each.place) for each in members], settings)
+    own = fingerprints((str(at), w.values) for at, w in enumerate(partition.weights) if w.name not in planned)
+    key = digest(to_record(partition), own, [(id(each.block), each.place) for each in members], settings)
     if not (found := _KERNELS.get(key)):
         blocks = list(dict.fromkeys(each.block for each in members))
         loosest = max((block.options for block in blocks), key=lambda each: each.tolerance, default=Options())
         options = dataclasses.replace(loosest, gelu="auto", **settings)
-        part = Subgraph(_with_blocks(stretch, planned, blocks, options.tolerance), options)
+        part = Subgraph(_with_blocks(partition, planned, blocks, options.tolerance), options)
         found = _KERNELS[key] = Joined(compile_alone(part, options), members)
     return found
 
 
-def _is_whole_block(stretch: Graph, members: list[Planned]) -> bool:
+def _is_whole_block(partition: Graph, members: list[Planned]) -> bool:
     block = members[0].block
-    is_bare = stretch.nodes[1:] == stretch.outputs == stretch.matmuls
-    is_side_by_side = all(matmul.x is stretch.nodes[0] for matmul in stretch.matmuls)
+    is_bare = partition.nodes[1:] == partition.outputs == partition.matmuls
+    is_side_by_side = all(matmul.x is partition.nodes[0] for matmul in partition.matmuls)
     return (
         is_bare
         and is_side_by_side
@@ -57,14 +57,14 @@ def _is_whole_block(stretch: Graph, members: list[Planned]) -> bool:
 
 
 def _with_blocks(
-    stretch: Graph, planned: Mapping[str, Planned], blocks: list[Built], tolerance: float
+    partition: Graph, planned: Mapping[str, Planned], blocks: list[Built], tolerance: float
 ) -> Graph:
-    """A token that any of the guards doubts is redone through the whole stretch."""
+    """A token that any of the guards doubts is redone through the whole partition."""
     graphs = {block: _graph_of(block) for block in blocks}
-    joined, risks = _inlined(stretch, planned, graphs.__getitem__)
+    joined, risks = _inlined(partition, planned, graphs.__getitem__)
     if not risks:
         return joined
-    exact, _ = _inlined(stretch, planned, lambda block: _exact(graphs[block]))
+    exact, _ = _inlined(partition, planned, lambda block: _exact(graphs[block]))
     risk = functools.reduce(lambda a, b: Pointwise("maximum", (a, b)), risks)
     return joined.guarded(Guard(risk, exact, tolerance))
 
@@ -78,7 +78,7 @@ def _exact(graph: Graph) -> Graph:
 
 
 def _inlined(
-    stretch: Graph, planned: Mapping[str, Planned], graph_of: Callable[[Built], Graph]
+    partition: Graph, planned: Mapping[str, Planned], graph_of: Callable[[Built], Graph]
 ) -> tuple[Graph, list[Node]]:
     calls: dict[tuple[Built, tuple[Node, ...]], dict[Node, Node]] = {}
 
@@ -91,7 +91,7 @@ def _inlined(
             calls[member.block, sources] = graph.reading(sources)
         return calls[member.block, sources][graph.outputs[member.place]]
 
-    joined = stretch.mapped(inline)
+    joined = partition.mapped(inline)
     return joined, [
         nodes[guard.risk] for (block, _), nodes in calls.items() if (guard := graph_of(block).guard)
     ]

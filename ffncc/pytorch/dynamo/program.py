@@ -1,4 +1,4 @@
-"""A graph from torch.compile with kernels in the places of its stretches, for one set of weights."""
+"""A graph from torch.compile with kernels in the places of its partitions, for one set of weights."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from ffncc.hosts.cutter import Stretch
+from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.report import LOG
 from ffncc.pytorch.dynamo.cutting import Cutting, runner_of
 from ffncc.pytorch.dynamo.joining import Joined, kernel_for
@@ -31,7 +31,7 @@ class Program:
         self._blocks: list[tuple[Runner, Dtypes, Any]] = []
         cut = cutting.cut()
         for step in cut.steps:
-            if not isinstance(step, Stretch):
+            if not isinstance(step, Partition):
                 writer.copy(*dict.fromkeys([step.node, *step.outputs]))
                 if name_of(step.node) in _PRODUCTS and step in cut.left:
                     LOG.warning("%s", printable(f"torch.compile leaves {step.name}: it {cut.left[step]}"))
@@ -75,16 +75,18 @@ def _use(block: fx.Node) -> tuple[Runner, Dtypes, Any]:
     return runner_of(block), tuple(example(x).dtype for x in inputs), block.args[5]
 
 
-def _kernel(stretch: Stretch, cutting: Cutting, settings: Mapping[str, Any]) -> Joined | None:
+def _kernel(partition: Partition, cutting: Cutting, settings: Mapping[str, Any]) -> Joined | None:
     try:
-        joined = kernel_for(stretch.graph, cutting.planned, settings)
+        joined = kernel_for(partition.graph, cutting.planned, settings)
     except OutOfMemoryError:
         raise
     except Error as error:
-        LOG.warning("%s", printable(f"torch.compile leaves the stretch from {stretch.graph.name}: {error}"))
+        LOG.warning(
+            "%s", printable(f"torch.compile leaves the partition from {partition.graph.name}: {error}")
+        )
         return None
-    form = " ".join(name_of(each.node) for each in stretch.operations)
-    LOG.info("torch.compile made a kernel from %s on: %s", stretch.graph.name, form)
+    form = " ".join(name_of(each.node) for each in partition.operations)
+    LOG.info("torch.compile made a kernel from %s on: %s", partition.graph.name, form)
     return joined
 
 
@@ -101,16 +103,16 @@ class _Writer:
                 self.copy(*node.all_input_nodes)
                 self.nodes[node] = self.graph.node_copy(node, self.nodes.__getitem__)
 
-    def call(self, stretch: Stretch, joined: Joined) -> None:
-        shape = leading(next(iter(stretch.inputs)))
+    def call(self, partition: Partition, joined: Joined) -> None:
+        shape = leading(next(iter(partition.inputs)))
         inputs = [
             self._shaped(self.nodes[x], leading(x), shape, tensor.width)
-            for x, tensor in stretch.inputs.items()
+            for x, tensor in partition.inputs.items()
         ]
-        results = list(map(example, stretch.outputs))
+        results = list(map(example, partition.outputs))
         call = _call(joined, [y.dtype for y in results], any(y.requires_grad for y in results))
         outputs = fx.Proxy(self.graph.call_function(call, tuple(inputs)))
-        for place, (y, tensor) in enumerate(stretch.outputs.items()):
+        for place, (y, tensor) in enumerate(partition.outputs.items()):
             rows = self._shaped(outputs[place].node, shape, leading(y), tensor.width)  # type: ignore[index]
             self.nodes[y] = self._laid_out(rows, example(y))
 
@@ -136,12 +138,12 @@ def _call(joined: Joined, dtypes: list[torch.dtype], trains: bool) -> Any:
     launcher = Launcher(joined.block, torch.device("cpu"), joined.block.options.threads)
     launch = functools.partial(launcher.launch_checked, dtypes=dtypes)
 
-    def stretch(*inputs: Tensor, kept: Joined = joined) -> Sequence[Tensor]:
+    def partition(*inputs: Tensor, kept: Joined = joined) -> Sequence[Tensor]:
         if trains and torch.is_grad_enabled():
             return _Inference.apply(launch, torch.zeros((), requires_grad=True), *inputs)  # type: ignore[no-any-return,no-untyped-call]
         return launch(inputs)
 
-    return stretch
+    return partition
 
 
 class _Inference(torch.autograd.Function):

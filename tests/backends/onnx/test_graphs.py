@@ -44,7 +44,7 @@ def test_a_traced_variant_matches_its_own_function_run_exported_and_loaded_back(
     assert [y.shape for y in empty] == [(2, 0, width) for width in graph.ports.outputs]
 
 
-def test_the_stretch_between_two_attentions_has_the_short_gelu(path):
+def test_the_partition_between_two_attentions_has_the_short_gelu(path):
     function, widths = make_variant("between_attentions", 64, 64)
     ffncc.export_onnx(ffncc.trace(function, **widths), path)
     assert "Erf" in [node.op_type for node in onnx.load(path).graph.node]

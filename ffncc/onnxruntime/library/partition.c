@@ -1,15 +1,15 @@
 
-/* The operator that runs one stretch. Its inputs are the packed weights, those that only a redone token reads,
- * and the stretch's own. The model only names a stretch by its number: all code is the library's. */
+/* The operator that runs one partition. Its inputs are the packed weights, those that only a redone token reads,
+ * and the partition's own. The model only names a partition by its number: all code is the library's. */
 enum { HOT, COLD, FIRST_INPUT };
 
 typedef struct {
   crew crew;
-  const stretch *stretch;
+  const partition *partition;
   const variant *variant;
   int cold_is_checked;
   int64_t record[];
-} stretch_kernel;
+} partition_kernel;
 
 static const char NOT_OURS[] = "the model and this library were not written together, or one is damaged";
 
@@ -46,7 +46,7 @@ static void on_session_threads(void (*work)(void *), void *job, int64_t unused, 
   else if (!own->failure) own->failure = on_threads(own->crew, own->call, do_generated, &(generated){work, job}, threads);
 }
 
-static status run_rows(stretch_kernel *kernel, void *call, const void *const *ports, int64_t tokens) {
+static status run_rows(partition_kernel *kernel, void *call, const void *const *ports, int64_t tokens) {
   typedef void entry(void *, const void *const *, int64_t, int64_t, void *);
   const host_build *build = (const host_build *)kernel->variant->build;
   int64_t threads = threads_of(&kernel->crew);
@@ -59,7 +59,7 @@ static status run_rows(stretch_kernel *kernel, void *call, const void *const *po
 
 static int run_probes(void *kernel, const void *const *ports, int64_t tokens) { return !run_rows(kernel, NULL, ports, tokens); }
 
-static status create_stretch(const definition *op, const void *api, const void *node, void **made) {
+static status create_partition(const definition *op, const void *api, const void *node, void **made) {
   int64_t number;
   size_t target, inputs, outputs;
   const char *hot, *cold;
@@ -68,17 +68,17 @@ static status create_stretch(const definition *op, const void *api, const void *
   TRY(ort.int_attribute(node, "number", &number));
   TRY(ort.count_inputs(node, &inputs));
   TRY(ort.count_outputs(node, &outputs));
-  if ((size_t)number >= model.stretch_count) return refuse("there is no such stretch: %s", NOT_OURS);
-  const stretch *own = model.stretches + number;
+  if ((size_t)number >= model.partition_count) return refuse("there is no such partition: %s", NOT_OURS);
+  const partition *own = model.partitions + number;
   const variant *variant = own->variants + target;
   const host_build *build = (const host_build *)variant->build;
   if (inputs != FIRST_INPUT + own->inputs || outputs != own->outputs) return refuse("a node has other ports: %s", NOT_OURS);
   TRY(read_weights(node, HOT, own->hot_bytes, &hot));
   TRY(read_weights(node, COLD, own->cold_bytes, &cold));
   if (!is_intact(hot, &variant->hot)) return refuse("the weights' checksum is wrong: %s", NOT_OURS);
-  stretch_kernel *kernel = open_kernel(sizeof *kernel + 8 * (BLOCK_SETTINGS + build->settings));
+  partition_kernel *kernel = open_kernel(sizeof *kernel + 8 * (BLOCK_SETTINGS + build->settings));
   if (!kernel) return out_of_memory();
-  kernel->stretch = own, kernel->variant = variant;
+  kernel->partition = own, kernel->variant = variant;
   kernel->record[BLOCK_WORK] = (int64_t)(variant->code + build->work);
   kernel->record[BLOCK_WEIGHTS] = (int64_t)(hot + variant->hot.offset);
   kernel->record[BLOCK_COLD_WEIGHTS] = (int64_t)(cold + variant->cold.offset);
@@ -103,7 +103,7 @@ static int have_the_same_tokens(const tensor *a, const tensor *b) {
 }
 
 /* An output has the tokens that the inputs which it reads broadcast to. */
-static status shape_output(const stretch *own, size_t output, const tensor *inputs, tensor *y) {
+static status shape_output(const partition *own, size_t output, const tensor *inputs, tensor *y) {
   const char *reads = own->reads + output * own->inputs;
   y->rank = 1;
   for (size_t place = 0; place < own->inputs; place++)
@@ -128,8 +128,8 @@ static int64_t row_for(const tensor *x, const tensor *y, int64_t token) {
 }
 
 /* For the rare call whose tensors differ in their tokens: computes those outputs that have the tokens of `like`. */
-static status run_broadcast(stretch_kernel *kernel, void *call, const tensor *tensors, const tensor *like) {
-  const stretch *own = kernel->stretch;
+static status run_broadcast(partition_kernel *kernel, void *call, const tensor *tensors, const tensor *like) {
+  const partition *own = kernel->partition;
   size_t count = own->inputs + own->outputs, tokens = count_tokens(like), floats = 0;
   for (size_t port = 0; port < count; port++) floats += own->widths[port];
   float *copies = calloc(tokens, sizeof(float) * floats), *next = copies;
@@ -150,8 +150,8 @@ static status run_broadcast(stretch_kernel *kernel, void *call, const tensor *te
   return failure;
 }
 
-static status run_tensors(stretch_kernel *kernel, void *call, tensor *tensors) {
-  const stretch *own = kernel->stretch;
+static status run_tensors(partition_kernel *kernel, void *call, tensor *tensors) {
+  const partition *own = kernel->partition;
   size_t count = own->inputs + own->outputs;
   const void *ports[count];
   int alike = 1;
@@ -176,9 +176,9 @@ static status run_tensors(stretch_kernel *kernel, void *call, tensor *tensors) {
   return NULL;
 }
 
-static status compute_stretch(void *opened, void *call) {
-  stretch_kernel *kernel = opened;
-  tensor *tensors = malloc(sizeof *tensors * (kernel->stretch->inputs + kernel->stretch->outputs));
+static status compute_partition(void *opened, void *call) {
+  partition_kernel *kernel = opened;
+  tensor *tensors = malloc(sizeof *tensors * (kernel->partition->inputs + kernel->partition->outputs));
   status failure = tensors ? run_tensors(kernel, call, tensors) : out_of_memory();
   free(tensors);
   /* To check the cold weights sooner would bring them into memory. */
@@ -192,5 +192,5 @@ static status compute_stretch(void *opened, void *call) {
   return failure;
 }
 
-static const definition stretch_operator = {
-    EVERY_OPERATOR, .create = create_stretch, .compute = compute_stretch, .own_name = "Stretch", .byte_inputs = FIRST_INPUT};
+static const definition partition_operator = {
+    EVERY_OPERATOR, .create = create_partition, .compute = compute_partition, .own_name = "Partition", .byte_inputs = FIRST_INPUT};

@@ -1,4 +1,4 @@
-"""An ONNX model, as the cutter wants to see it."""
+"""An ONNX model, as the partitioner wants to see it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor
-from ffncc.hosts.cutter import Cut, Operation, cut
+from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
 from ffncc.ir import Array, Weight
 from ffncc.onnxruntime.attention import with_attention_fused
 from ffncc.onnxruntime.facts import Facts
@@ -22,7 +22,7 @@ _MOVING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MANY = frozenset({"tokens"})
 
 
-def cut_model(model: Model) -> tuple[Cut, Facts]:
+def partition_model(model: Model) -> tuple[Partitioning, Facts]:
     facts = Facts(model)
     nodes = with_shapes_from_afar(with_attention_fused(without_detours(model.nodes, facts), facts), facts)
     _state_fixed_sizes(model, facts)
@@ -37,7 +37,7 @@ def cut_model(model: Model) -> tuple[Cut, Facts]:
         operations.append(
             Operation(node, name, reads_of(node), [output or object() for output in node.output])
         )
-    return cut(operations, model.outputs, _Host(nodes, facts), _weight), facts
+    return find_partitions(operations, model.outputs, _Host(nodes, facts), _weight), facts
 
 
 def _state_fixed_sizes(model: Model, facts: Facts) -> None:

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 import ffncc
-from ffncc.onnxruntime.cutting import cut_model
 from ffncc.onnxruntime.facts import Facts
 from ffncc.onnxruntime.model import Model
+from ffncc.onnxruntime.partitioning import partition_model
 from ffncc.onnxruntime.tidy import with_shapes_from_afar, without_detours
 from tests.onnxruntime.models import HEADS, WIDTH, WORDS, Builder, assert_same, plain, text
 
@@ -57,8 +57,8 @@ def test_an_exported_encoder_is_kernels_and_attention(tmp_path, attention, dynam
 
 @pytest.mark.parametrize(("family", "matmuls"), [("gpt2", [1, 4, 3]), ("llama", [3, 7, 4])])
 def test_an_exported_decoder_is_cut_only_at_its_attention(tmp_path, family, matmuls):
-    made, _ = cut_model(Model(exported(tmp_path / "model.onnx", family, "sdpa", dynamo=False)))
-    assert [len(stretch.graph.matmuls) for stretch in made.stretches] == matmuls
+    made, _ = partition_model(Model(exported(tmp_path / "model.onnx", family, "sdpa", dynamo=False)))
+    assert [len(partition.graph.matmuls) for partition in made.partitions] == matmuls
     assert not any(operation.node.op_type == "Softmax" for operation in made.left)
 
 

@@ -1,6 +1,6 @@
-"""Cuts a model into the largest stretches that treat each token alone, and what is left to its host.
+"""Cuts a model into the largest partitions that treat each token alone, and what is left to its host.
 
-Each operation gets a level. At each level the stretches run first, and then the host's operations in their
+Each operation gets a level. At each level the partitions run first, and then the host's operations in their
 own order. Whatever reads a host's result is on a later level, so no cut can make a cycle.
 """
 
@@ -39,7 +39,7 @@ class Host(Protocol):
     def source(self, value: Any) -> Tensor | None:
         """A value that no translated operation gives: a constant, a `Tensor.input`, or None for no tensor.
 
-        Axes that differ never meet in a stretch, which leaves position embeddings and the like to the host.
+        Axes that differ never meet in a partition, which leaves position embeddings and the like to the host.
         Where it gives sizes that may differ the same axis, or None, it must broadcast them at run time.
         """
 
@@ -51,7 +51,7 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class Partition:
     """`inputs` and `outputs` are in the order of the graph's. Each tensor has its value's axes and type.
 
     Equal layers give graphs that differ only in their weights and names, and so share one build.
@@ -64,26 +64,26 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partitioning:
     """`steps` is the model in an order that can run, without what no result needs.
 
     `left` has a reason for each operation among them that does not give a constant.
     """
 
-    steps: list[Operation | Stretch]
+    steps: list[Operation | Partition]
     left: dict[Operation, str]
 
     @property
-    def stretches(self) -> list[Stretch]:
-        return [step for step in self.steps if isinstance(step, Stretch)]
+    def partitions(self) -> list[Partition]:
+        return [step for step in self.steps if isinstance(step, Partition)]
 
 
-def cut(
+def find_partitions(
     operations: Sequence[Operation],
     results: Iterable[Value],
     host: Host,
     weight: MakeWeight = copied_weight,
-) -> Cut:
+) -> Partitioning:
     """`operations` are in an order that can run, and give `results`. `weight` is as for `lift`."""
     survey, results = _Survey(operations, host), list(results)
     groups = survey.groups()
@@ -96,7 +96,7 @@ def cut(
             break
     reasons = {op: group.refusal or _ALSO_OUTSIDE for group in groups for op in group.operations}
     reasons |= survey.declined
-    return Cut(
+    return Partitioning(
         [step if isinstance(step, Operation) else lifted[step] for step in steps],  # type: ignore[misc]
         {step: reasons[step] for step in steps if isinstance(step, Operation) and step in reasons},
     )
@@ -118,7 +118,7 @@ class _Survey:
         self.host, self.operations = host, operations
         self.has_effects = any(operation.has_effects for operation in operations)
         self.levels: dict[Operation, int] = {}
-        self.reads: dict[Operation, list[Value]] = {}  # for those that can be in a stretch
+        self.reads: dict[Operation, list[Value]] = {}  # for those that can be in a partition
         self.declined: dict[Operation, str] = {}
         self.makers: dict[Value, Operation] = {}
         self.values: dict[Term, Value] = {}
@@ -139,11 +139,11 @@ class _Survey:
         return self.levels[self.makers[value]] if value in self.makers else -1
 
     def is_inside(self, value: Value, level: int) -> bool:
-        """Whether a stretch of that level could give it."""
+        """Whether a partition of that level could give it."""
         return self.makers.get(value) in self.reads and self._level(value) == level
 
     def tensor(self, value: Value) -> Tensor | None:
-        """As an input of a stretch."""
+        """As an input of a partition."""
         if value not in self._tensors:
             self._keep(value, self.host.source(value))
         return self._tensors[value]
@@ -204,14 +204,14 @@ class _Survey:
 
 @dataclass(eq=False)
 class _Group:
-    """Operations that may become one stretch, unless there is a `refusal`."""
+    """Operations that may become one partition, unless there is a `refusal`."""
 
     level: int
     operations: list[Operation] = field(default_factory=list)
     tensors: dict[Value, Tensor] = field(default_factory=dict)
     views: set[Value] = field(default_factory=set)  # those that must go on sharing their operand's memory
     refusal: str | None = None
-    _stretch: Stretch | None = None
+    _partition: Partition | None = None
 
     def translate(self, survey: _Survey) -> None:
         """Again and together, which lets norms and activations be recognised."""
@@ -238,22 +238,22 @@ class _Group:
         terms = between(self.tensors[value].term for value in outputs)
         return {term: survey.values[term] for term in terms if term.op == "input"}
 
-    def lifted(self, survey: _Survey, outputs: list[Value], weight: MakeWeight) -> Stretch | None:
-        if self._stretch and list(self._stretch.outputs) == outputs:
-            return self._stretch
+    def lifted(self, survey: _Survey, outputs: list[Value], weight: MakeWeight) -> Partition | None:
+        if self._partition and list(self._partition.outputs) == outputs:
+            return self._partition
         values, given = self.inputs(survey, outputs), {value: self.tensors[value] for value in outputs}
         inputs = {term: Input(f"x{place or ''}", term.width or 0) for place, term in enumerate(values)}
         try:
             graph = lift([tensor.term for tensor in given.values()], inputs, self.operations[0].name, weight)
         except Error as error:
-            self.refusal = f"is in a stretch that cannot be compiled ({error})"
+            self.refusal = f"is in a partition that cannot be compiled ({error})"
             return None
         if not graph.matmuls:
             self.refusal = _NO_GAIN
             return None
         taken = {value: tensor for value in values.values() if (tensor := survey.tensor(value))}
-        self._stretch = Stretch(graph, taken, given, self.operations)
-        return self._stretch
+        self._partition = Partition(graph, taken, given, self.operations)
+        return self._partition
 
 
 def _needed(

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from ffncc.frontends.terms import ROW, NotRowwise, Tensor, Terms
 from ffncc.frontends.terms import functions as f
-from ffncc.hosts.cutter import MOST_MATMULS_IN_A_CHAIN, Operation, Stretch, cut
+from ffncc.hosts.partitioner import MOST_MATMULS_IN_A_CHAIN, Operation, Partition, find_partitions
 from ffncc.ir.record import to_record
 from ffncc.ir.reference import outputs_of
 
@@ -61,7 +61,7 @@ class Model:
         values = {name: array.copy() for name, array in self.arrays.items()}
         for step in steps:
             inputs = [values[value] for value in step.inputs]
-            if isinstance(step, Stretch):
+            if isinstance(step, Partition):
                 [shape] = {x.shape for x in inputs}
                 made = [
                     y.reshape(shape) for y in outputs_of(step.graph, *(x.reshape(-1, WIDTH) for x in inputs))
@@ -73,7 +73,7 @@ class Model:
         return values
 
     def cut(self, *results):
-        made = cut(self.operations, results, self)
+        made = find_partitions(self.operations, results, self)
         got, expected = self.run(made.steps), self.run(self.operations)
         for result in results:
             np.testing.assert_allclose(got[result], expected[result], rtol=1e-9, atol=1e-12)
@@ -82,25 +82,25 @@ class Model:
 
 
 def matmul_counts(made):
-    return [len(stretch.graph.matmuls) for stretch in made.stretches]
+    return [len(partition.graph.matmuls) for partition in made.partitions]
 
 
-def test_all_between_two_attention_calls_is_one_stretch_and_equal_layers_are_equal():
+def test_all_between_two_attention_calls_is_one_partition_and_equal_layers_are_equal():
     model, x = Model(), "x"
     for _ in range(3):
         x = model.layer(x)
     made = model.cut(x)
     assert matmul_counts(made) == [3, 6, 6, 3]
     assert list(made.left.values()) == ["mixes tokens"] * 3
-    assert to_record(made.stretches[1].graph) == to_record(made.stretches[2].graph)
+    assert to_record(made.partitions[1].graph) == to_record(made.partitions[2].graph)
 
 
 def test_a_value_that_the_host_reads_too_is_an_output():
     model = Model()
     hidden = model.op("dense", "x")
     y = model.op("dense", model.op("tanh", hidden))
-    [stretch] = model.cut(y, model.op("mix", hidden)).stretches
-    assert list(stretch.outputs) == [hidden, y]
+    [partition] = model.cut(y, model.op("mix", hidden)).partitions
+    assert list(partition.outputs) == [hidden, y]
 
 
 def test_an_operand_that_broadcasts_along_tokens_is_left():
@@ -110,13 +110,13 @@ def test_an_operand_that_broadcasts_along_tokens_is_left():
     assert "broadcasts" in made.left[model.operations[0]]
 
 
-def test_a_stretch_without_a_matmul_is_left():
+def test_a_partition_without_a_matmul_is_left():
     model = Model()
     made = model.cut(model.op("tanh", model.op("mix", model.op("dense", "x"))))
     assert "gain nothing" in made.left[model.operations[-1]]
 
 
-def test_reading_only_a_shape_does_not_cut_a_stretch():
+def test_reading_only_a_shape_does_not_cut_a_partition():
     model = Model()
     hidden = model.op("dense", "x")
     made = model.cut(model.op("dense", model.op("shaped_like", hidden, model.op("size", hidden))))
@@ -135,16 +135,16 @@ def test_a_change_in_place_reaches_through_a_view():
     model = Model()
     y = model.op("dense", "x")
     model.op("negate_in_place", model.op("same", y))
-    [stretch] = model.cut(y).stretches
-    assert list(stretch.outputs) == [y]
+    [partition] = model.cut(y).partitions
+    assert list(partition.outputs) == [y]
 
 
-def test_a_stretch_that_cannot_be_lifted_is_left_with_the_cause():
+def test_a_partition_that_cannot_be_lifted_is_left_with_the_cause():
     model = Model()
     y = model.op("dense", model.op("mix", model.op("dense", "x")))
     model.arrays[model.operations[0].inputs[1]][0, 0] = np.inf
     with np.errstate(invalid="ignore"):
-        made = cut(model.operations, [y], model)
+        made = find_partitions(model.operations, [y], model)
     assert [step.outputs for step in made.steps[:2]] == [op.outputs for op in model.operations[:2]]
     assert "NaN or infinity" in made.left[model.operations[0]]
     assert matmul_counts(made) == [1]
@@ -154,7 +154,7 @@ def test_a_deep_chain_is_cut_into_equal_parts():
     model, x = Model(), "x"
     for _ in range(MOST_MATMULS_IN_A_CHAIN * 300):
         x = model.op("tanh", model.op("dense", x))
-    assert matmul_counts(cut(model.operations, [x], model)) == [MOST_MATMULS_IN_A_CHAIN] * 300
+    assert matmul_counts(find_partitions(model.operations, [x], model)) == [MOST_MATMULS_IN_A_CHAIN] * 300
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
