@@ -18,7 +18,7 @@ WORD = 8
 LINE = 64
 
 
-class Block(IntEnum):
+class BlockField(IntEnum):
     WORK = 0  # the address of ffncc_work
     WEIGHTS = 1
     POOL = 2
@@ -30,7 +30,7 @@ class Block(IntEnum):
     SETTINGS = 6  # the build's own words start here
 
 
-class Pool(IntEnum):
+class PoolField(IntEnum):
     BUSY = 0
     WORK = 1
     JOB = 2

@@ -54,12 +54,15 @@ class NativeBlock:
         self._widths = (*build.ports.inputs.values(), *build.ports.outputs)
         self._pack = struct.Struct(f"{len(self._widths)}P").pack
         self._piece = int(np.clip(_WORK_AT_ONCE // len(build.weights), *_TOKENS_AT_ONCE))
-        self._record = np.zeros(abi.Block.SETTINGS, np.int64)
+        self._record = np.zeros(abi.BlockField.SETTINGS, np.int64)
         self.use(build)
 
     def use(self, build: Build) -> None:
         """Take other code or settings for the same block. No call may be running."""
-        self.build, self._record = build, np.array([*self._record[: abi.Block.SETTINGS], *build.settings])
+        self.build, self._record = (
+            build,
+            np.array([*self._record[: abi.BlockField.SETTINGS], *build.settings]),
+        )
         self._address = address_of(self._record)
         for name in ("loaded", "_entry", "_image"):
             vars(self).pop(name, None)
@@ -77,7 +80,7 @@ class NativeBlock:
 
     @property
     def redone(self) -> int:
-        return int(self._record[abi.Block.REDONE])
+        return int(self._record[abi.BlockField.REDONE])
 
     def describe(self) -> dict[str, str]:
         return {"target": self.where} | self.build.description
@@ -87,7 +90,7 @@ class NativeBlock:
 
         0 goes back to ffncc's own.
         """
-        self._record[abi.Block.BORROWED] = self._borrowed = parallel
+        self._record[abi.BlockField.BORROWED] = self._borrowed = parallel
 
     @cached_property
     def loaded(self) -> LoadedImage:
@@ -101,10 +104,10 @@ class NativeBlock:
         # Threads that call for the first time at once may each get here. All must use one image.
         image: LoadedImage = vars(self).setdefault("_image", LoadedImage(build.image))
         self._pool = shared_pool()
-        self._record[abi.Block.WORK] = image.address("ffncc_work")
-        self._record[abi.Block.POOL] = self._pool.address
-        self._record[abi.Block.WEIGHTS] = address_of(build.weights)
-        self._record[abi.Block.COLD_WEIGHTS] = address_of(build.cold_weights)
+        self._record[abi.BlockField.WORK] = image.address("ffncc_work")
+        self._record[abi.BlockField.POOL] = self._pool.address
+        self._record[abi.BlockField.WEIGHTS] = address_of(build.weights)
+        self._record[abi.BlockField.COLD_WEIGHTS] = address_of(build.cold_weights)
         return image
 
     @cached_property

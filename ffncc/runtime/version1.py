@@ -44,7 +44,7 @@ class Version1Block(NativeBlock):
         record = (ctypes.c_int64 * (4 + len(self.build.settings)))(0, 0, 0, 0, *self.build.settings)
 
         def entry(_: int, ports: bytes, *rest: int) -> None:
-            record[:4] = self._record[: abi.Block.COLD_WEIGHTS].tolist()
+            record[:4] = self._record[: abi.BlockField.COLD_WEIGHTS].tolist()
             x, *residual, y = (address for [address] in struct.iter_unpack("P", ports))
             run(record, x, sum(residual), y, *rest)
 

@@ -18,9 +18,9 @@ def braces(values: Iterable[object]) -> str:
 def host_source(*more: str) -> str:
     """system.c and the files named, after the constants that they share with the Python runtime."""
     constants = {
-        **{f"BLOCK_{field.name}": field.value for field in abi.Block},
+        **{f"BLOCK_{field.name}": field.value for field in abi.BlockField},
         "POOL_BYTES": abi.POOL_BYTES,
-        "POOL_STOP": abi.Pool.STOP.value,
+        "POOL_STOP": abi.PoolField.STOP.value,
         "MAX_THREADS": MAX_THREADS,
         "CPUID_BITS": braces(braces(dataclasses.astuple(bit)) for bit in targets.CPUID_BITS.values()),
         "HWCAP_BITS": braces(targets.HWCAP_BITS.values()),

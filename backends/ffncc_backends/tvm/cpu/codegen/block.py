@@ -1,7 +1,7 @@
 """A whole block's code: its tasks, the order they run in, and the entry point."""
 
 from ffncc.ir.record import Record, from_record, placeholder_weights
-from ffncc.runtime.abi import WORD, Block
+from ffncc.runtime.abi import WORD, BlockField
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu import program as p
 from ffncc_backends.tvm.cpu.codegen import amx_tile
@@ -124,7 +124,7 @@ def _define_launch(module: Module, program: Program, threads: Threads) -> None:
         which = sum(select(tokens > most, 1, 0) for most in p.TOKEN_RANGES[:-1])
         settings = let(job + Job.SETTINGS * WORD)
         with loop(words) as word:
-            module.set_word(settings, word, module.word(block, which * words + word + Block.SETTINGS))
+            module.set_word(settings, word, module.word(block, which * words + word + BlockField.SETTINGS))
         count = minimum(module.word(settings, Setting.THREADS), most_threads)
         module.set_word(settings, Setting.THREADS, count)
         for operand in program.operands:
@@ -136,11 +136,11 @@ def _define_launch(module: Module, program: Program, threads: Threads) -> None:
         for index, value in fields.items():
             module.set_word(job, index, value)
         work, borrowed = (
-            module.word(block, Block.WORK),
-            select(count > 1, module.word(block, Block.BORROWED), 0),
+            module.word(block, BlockField.WORK),
+            select(count > 1, module.word(block, BlockField.BORROWED), 0),
         )
         with when(equal(borrowed, 0)):
-            threads.launch(module.word(block, Block.POOL), work, job, count)
+            threads.launch(module.word(block, BlockField.POOL), work, job, count)
         with when(borrowed > 0):
             module.call_address(borrowed, work, job, 0, 0, count)
 
@@ -162,5 +162,5 @@ def _define_run(module: Module, program: Program) -> None:
                     risk = module.load("float32", job + program.risks_offset, token * 4)
                     risky.add(select(risk <= T.float32(1), 0, 1))
                 with when(risky.get() > 0):
-                    module.atomic("add", block, Block.REDONE, risky.get())
+                    module.atomic("add", block, BlockField.REDONE, risky.get())
                     call("launch", job, 1, risky.get(), threads)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ffncc.ir import Route, Weight
 from ffncc.ir.packing import Place
-from ffncc.runtime.abi import Block
+from ffncc.runtime.abi import BlockField
 from ffncc_backends.tvm.cpu import program as p
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, div, let, mod, select
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
@@ -50,7 +50,7 @@ class Frame:
         self.sums, self.staging = own, own + p.SUMS_BYTES
         self.spare = own + (p.SUMS_BYTES + p.STAGING_BYTES)
         self.block = module.word(job, Job.BLOCK)
-        self.weights = module.word(self.block, Block.WEIGHTS)
+        self.weights = module.word(self.block, BlockField.WEIGHTS)
 
     def setting(self, setting: Setting) -> Expr:
         return self.module.word(self.job, Job.SETTINGS + setting)
@@ -59,7 +59,7 @@ class Frame:
         return self.module.word(self.job, Job.SETTINGS + p.settings_words(operand.number) + knob)
 
     def weights_of(self, place: Place) -> Expr:
-        return self.module.word(self.block, Block.COLD_WEIGHTS) if place.cold else self.weights
+        return self.module.word(self.block, BlockField.COLD_WEIGHTS) if place.cold else self.weights
 
     def vector_address(self, weight: Weight) -> Expr:
         return self.weights + self.program.vectors[weight].offset

@@ -6,7 +6,7 @@ The tile's code is built apart, and called by its address. Its shape and all siz
 from typing import NamedTuple
 
 from ffncc import ir
-from ffncc.runtime.abi import WORD, Block
+from ffncc.runtime.abi import WORD, BlockField
 from ffncc_backends.tvm.cpu.codegen.frame import Frame, Row
 from ffncc_backends.tvm.cpu.codegen.routing import expert_block_rows
 from ffncc_backends.tvm.cpu.codegen.sinks import write_columns
@@ -152,7 +152,7 @@ class Product:
 
     def _multiply_band(self, task: _Task, band: Expr, strips: Expr, first: Tile) -> None:
         frame, order, vectors = self.frame, self._knob(Knob.ORDER), self._knob(Knob.TILE_VECTORS)
-        code = let(frame.module.word(frame.block, Block.WORK) + self._knob(Knob.TILE))
+        code = let(frame.module.word(frame.block, BlockField.WORK) + self._knob(Knob.TILE))
         panels, by_panel = ceil_div(strips, vectors), let(equal(order, Order.PANELS))
         apart = select(equal(order, Order.STREAMS), panels, 1)  # a tile's strips
         step = select(equal(order, Order.STREAMS), 1, vectors)  # from one panel's first strip to the next's

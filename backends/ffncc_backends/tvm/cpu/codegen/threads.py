@@ -7,7 +7,7 @@ waited for who did not. So a forked child, a busy pool or a starved core costs s
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ffncc.runtime.abi import LINE, WORD, Pool
+from ffncc.runtime.abi import LINE, WORD, PoolField
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, T, Variable, equal, let, steps, when
 
@@ -72,22 +72,22 @@ class Threads:
         """Returns when `work(job)` has returned on this thread and on all that joined it."""
         module = self.module
         seats = Variable(0)
-        with when(threads > 1), when(module.compare_and_swap(pool, Pool.BUSY, 0, 1)):
+        with when(threads > 1), when(module.compare_and_swap(pool, PoolField.BUSY, 0, 1)):
             seats.set(threads - 1)
-            module.set_word(pool, Pool.WORK, work)
-            module.set_word(pool, Pool.JOB, job)
-            module.atomic("xchg", pool, Pool.SEATS, seats.get())
+            module.set_word(pool, PoolField.WORK, work)
+            module.set_word(pool, PoolField.JOB, job)
+            module.atomic("xchg", pool, PoolField.SEATS, seats.get())
             self._wake(pool, seats.get())
         module.call_address(work, job)
         with when(seats.get() > 0):
-            self.wait_for(pool, Pool.LEFT, seats.get() - module.atomic("xchg", pool, Pool.SEATS, 0))
-            module.set_word(pool, Pool.LEFT, 0)
-            module.atomic("xchg", pool, Pool.BUSY, 0)
+            self.wait_for(pool, PoolField.LEFT, seats.get() - module.atomic("xchg", pool, PoolField.SEATS, 0))
+            module.set_word(pool, PoolField.LEFT, 0)
+            module.atomic("xchg", pool, PoolField.BUSY, 0)
 
     def _wake(self, pool: Expr, count: Expr) -> None:
-        self.module.atomic("add", pool, Pool.GENERATION, 1)
-        with when(self.module.atomic_load(pool, Pool.SLEEPERS) > 0):
-            self._system_call("futex", pool + Pool.GENERATION * WORD, _FUTEX_WAKE, count)
+        self.module.atomic("add", pool, PoolField.GENERATION, 1)
+        with when(self.module.atomic_load(pool, PoolField.SLEEPERS) > 0):
+            self._system_call("futex", pool + PoolField.GENERATION * WORD, _FUTEX_WAKE, count)
 
     def define(self) -> None:
         module = self.module
@@ -97,19 +97,19 @@ class Threads:
             idle, stop = Variable(0), Variable(0)
             with T.While(stop.get() < 1):
                 # Read before the rest: whatever changes after this also changes it, and ends the sleep.
-                generation = module.atomic_load(pool, Pool.GENERATION)
-                seats = module.atomic_load(pool, Pool.SEATS)
-                stop.set(module.atomic_load(pool, Pool.STOP))
+                generation = module.atomic_load(pool, PoolField.GENERATION)
+                seats = module.atomic_load(pool, PoolField.SEATS)
+                stop.set(module.atomic_load(pool, PoolField.STOP))
                 self._pause()
                 idle.add(1)
-                with when(seats > 0), when(module.compare_and_swap(pool, Pool.SEATS, seats, seats - 1)):
-                    module.call_address(module.word(pool, Pool.WORK), module.word(pool, Pool.JOB))
-                    module.atomic("add", pool, Pool.LEFT, 1)
+                with when(seats > 0), when(module.compare_and_swap(pool, PoolField.SEATS, seats, seats - 1)):
+                    module.call_address(module.word(pool, PoolField.WORK), module.word(pool, PoolField.JOB))
+                    module.atomic("add", pool, PoolField.LEFT, 1)
                     idle.set(0)
                 with when(T.And(idle.get() > _IDLE_SPINS, equal(seats + stop.get(), 0))):
-                    module.atomic("add", pool, Pool.SLEEPERS, 1)
-                    self._system_call("futex", pool + Pool.GENERATION * WORD, _FUTEX_WAIT, generation)
-                    module.atomic("add", pool, Pool.SLEEPERS, -1)
+                    module.atomic("add", pool, PoolField.SLEEPERS, 1)
+                    self._system_call("futex", pool + PoolField.GENERATION * WORD, _FUTEX_WAIT, generation)
+                    module.atomic("add", pool, PoolField.SLEEPERS, -1)
                     idle.set(0)
         with module.function("ffncc_evict", 2) as [start, size]:
             flush = "clflushopt" if self.target.has("clflushopt") else "clflush"
