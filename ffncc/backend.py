@@ -98,7 +98,7 @@ class Searchable(Tunable, Protocol):
         """How many of this machine's cores it is timed on; 0 on another device."""
 
     @property
-    def kin(self) -> tuple[str, list[int]]:
+    def similarity(self) -> tuple[str, list[int]]:
         """A key that is the same for kernels with the same knobs on the same device, and this one's sizes."""
 
     def moves(self, tokens: int, schedule: Schedule) -> Sequence[Schedule]:

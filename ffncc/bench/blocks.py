@@ -17,7 +17,7 @@ from ffncc.bench.results import Cell, Findings, Results, Verdict
 from ffncc.bench.suite import Block
 from ffncc.bench.worker import Lane
 from ffncc.compiler.check import Reference
-from ffncc.compiler.roofline import Roof
+from ffncc.compiler.roofline import Roofline
 from ffncc.ir import Array, Graph, Route
 from ffncc.support.options import DEFAULT_TOLERANCE
 from ffncc.support.progress import progress_bar
@@ -101,7 +101,7 @@ def _cells(
         rows = slice(0, None, math.ceil(tokens / _CHECKED_TOKENS))
         x, *residual = (array[rows] for array in batches[0])
         reference = cache(lambda graph: Reference(graph, x, *residual))
-        roofs: list[Roof] = []
+        roofs: list[Roofline] = []
 
         def judge(graph: Graph, outputs: Sequence[Array]) -> Verdict:
             found = [reference(graph).measure(y, tolerance) for y in outputs]
@@ -117,7 +117,7 @@ def _cells(
             roofs.append(lanes[subject.name].call("roof", tokens, method.turn_seconds))
 
         found = race_cell(raced.name, tokens, contenders, enter, method.rounds, measure_limits)
-        return dataclasses.replace(found, roof=Roof.highest(roofs))
+        return dataclasses.replace(found, roof=Roofline.highest(roofs))
 
     with ExitStack() as cleanup:
         # The tuner takes timings, so it needs the machine to itself.

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from ffncc.backend import Tunable
 from ffncc.bench.results import Cell
 from ffncc.compiler.built import Built
-from ffncc.compiler.roofline import Roof
+from ffncc.compiler.roofline import Roofline
 from ffncc.support import svg
 from ffncc.support.units import format_seconds
 
@@ -25,7 +25,7 @@ class Point:
 
     series: str
     tokens: int
-    roof: Roof
+    roof: Roofline
     seconds: float
     peer: str | None = None
 
@@ -43,7 +43,7 @@ def of_cells(cells: Sequence[Cell]) -> Markup:
 def of_block(block: Built) -> Markup:
     """Measure one block, and chart it."""
     assert isinstance(block.kernel, Tunable)
-    roofs = block.gauge().roofs(_TOKEN_COUNTS, _LIMIT_SECONDS)
+    roofs = block.roofline_meter().roofs(_TOKEN_COUNTS, _LIMIT_SECONDS)
     times = [median(map(block.kernel.time, [tokens] * _REPEATS)) for tokens in _TOKEN_COUNTS]
     return _chart([Point(block.report.name, *call) for call in zip(_TOKEN_COUNTS, roofs, times, strict=True)])
 

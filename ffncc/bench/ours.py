@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ffncc.bench.stack import Setup, Stack
 from ffncc.bench.variants import variant
-from ffncc.compiler.roofline import Gauge, Roof
+from ffncc.compiler.roofline import Roofline, RooflineMeter
 from ffncc.ir import Graph
 from ffncc.support.options import DEFAULT_TOLERANCE
 
@@ -38,9 +38,9 @@ class FfnccStack(Stack):
         self.layers = [self.first, *others]
 
     @cached_property
-    def gauge(self) -> Gauge:
-        gauge: Gauge = self.first.gauge()
-        return gauge
+    def roofline_meter(self) -> RooflineMeter:
+        roofline_meter: RooflineMeter = self.first.roofline_meter()
+        return roofline_meter
 
-    def roof(self, tokens: int, seconds: float) -> Roof:
-        return self.gauge.roofs([tokens], seconds)[0]
+    def roof(self, tokens: int, seconds: float) -> Roofline:
+        return self.roofline_meter.roofs([tokens], seconds)[0]

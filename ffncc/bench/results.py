@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 from typing import Any, Literal, NamedTuple, get_args
 
 from ffncc.bench.table import Table
-from ffncc.compiler.roofline import Roof
+from ffncc.compiler.roofline import Roofline
 from ffncc.support.errors import AccuracyError
 from ffncc.support.units import format_seconds
 
@@ -55,7 +55,7 @@ class Cell:
     roles: Mapping[str, Role]
     entries: Mapping[str, Entry]
     failures: Mapping[str, str]
-    roof: Roof | None = None
+    roof: Roofline | None = None
 
     def named(self, role: Role) -> list[str]:
         return [name for name in self.entries if self.roles[name] == role]

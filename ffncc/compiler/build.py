@@ -8,7 +8,7 @@ from ffncc.backend import Kernel, NarrowKernel, Searchable, Tunable, find_backen
 from ffncc.compiler.check import Measurement, Reference, tolerance_for
 from ffncc.compiler.narrow import narrow_probes
 from ffncc.compiler.planner import Plan, plans
-from ffncc.compiler.roofline import Gauge
+from ffncc.compiler.roofline import RooflineMeter
 from ffncc.ir import Activation, Graph, Quantize
 from ffncc.ir.activations import FORMS
 from ffncc.ir.record import to_record
@@ -22,7 +22,7 @@ from ffncc.tuning import recall, tune
 from ffncc.tuning.result import Tuning
 from ffncc.tuning.tuner import timed_counts
 
-_WORTH_GAUGING_SECONDS, _GAUGING_SECONDS = 5, 0.1  # A shorter search has no time to measure the peaks.
+_WORTH_GAUGING_SECONDS, _METER_SECONDS = 5, 0.1  # A shorter search has no time to measure the peaks.
 _FLOAT32_NOISE = 1e-6  # A GELU form this close is as good as exact.
 
 
@@ -150,9 +150,9 @@ def _tuned_report(
     roofs = {}
     if isinstance(kernel, Searchable) and kernel.local_threads and options.tune >= _WORTH_GAUGING_SECONDS:
         start, counts = time.monotonic(), timed_counts(kernel, options.tokens).values()
-        gauge = Gauge(kernel, to_record(planned.graph), report, options)
-        roofs = dict(zip(counts, gauge.roofs(list(counts), _GAUGING_SECONDS), strict=True))
-        del gauge
+        roofline_meter = RooflineMeter(kernel, to_record(planned.graph), report, options)
+        roofs = dict(zip(counts, roofline_meter.roofs(list(counts), _METER_SECONDS), strict=True))
+        del roofline_meter
         options = dataclasses.replace(options, tune=max(1, options.tune - (time.monotonic() - start)))
     tuning = tune_checked(planned.reference, kernel, options, report.name)
     tuning = tuning.against({count: roof.least_seconds for count, roof in roofs.items()})

@@ -9,7 +9,7 @@ from ffncc.backend import Kernel, Portable, source_backend
 from ffncc.compiler.build import build, build_checked
 from ffncc.compiler.bundle import bundle
 from ffncc.compiler.c_library import export_c
-from ffncc.compiler.roofline import Gauge
+from ffncc.compiler.roofline import RooflineMeter
 from ffncc.compiler.save import add_block, add_gpu_block
 from ffncc.ir import Graph
 from ffncc.ir.record import to_record
@@ -27,8 +27,8 @@ class Built(Compiled):
         super().__init__(kernel, planned.ports, report, options)
         self.record = to_record(planned)
 
-    def gauge(self) -> Gauge:
-        return Gauge(self.kernel, self.record, self.report, self.options)
+    def roofline_meter(self) -> RooflineMeter:
+        return RooflineMeter(self.kernel, self.record, self.report, self.options)
 
     @needing_memory("saving the block")
     def save(self, path: str | os.PathLike[str], also: Sequence[str] = ()) -> None:

@@ -12,7 +12,7 @@ from ffncc.support.options import Options
 
 
 @dataclass(frozen=True)
-class Roof:
+class Roofline:
     """One call's work, and the machine's limits. `peak_flops` is that of the kernel's own arithmetic."""
 
     flops: float
@@ -34,12 +34,12 @@ class Roof:
         return self.flops / seconds / self.fma_flops, self.bytes / seconds / self.bytes_per_second
 
     @staticmethod
-    def highest(roofs: "Sequence[Roof]") -> "Roof":
+    def highest(roofs: "Sequence[Roofline]") -> "Roofline":
         """Of several readings for one call, the best of each limit."""
-        return Roof(*map(max, zip(*map(astuple, roofs), strict=True)))
+        return Roofline(*map(max, zip(*map(astuple, roofs), strict=True)))
 
 
-class Gauge:
+class RooflineMeter:
     """Measures the limits on a block's target and threads."""
 
     def __init__(self, kernel: Kernel, record: Record, report: Report, options: Options) -> None:
@@ -48,11 +48,11 @@ class Gauge:
         assert isinstance(backend, MeteredBackend)
         self.measure = backend.meter(options)
 
-    def roofs(self, token_counts: Sequence[int], seconds: float) -> list[Roof]:
+    def roofs(self, token_counts: Sequence[int], seconds: float) -> list[Roofline]:
         """From one reading, which gives each limit about `seconds`."""
         limits, kernel, report = self.measure(seconds), self.kernel, self.report
         return [
-            Roof(
+            Roofline(
                 tokens * report.flops_per_token,
                 report.weight_bytes * share_read(self.record, tokens),
                 kernel.peak_flops(limits, tokens) if isinstance(kernel, Searchable) else limits.fma_flops,

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from ffncc.compiler.planner.margin import Calibration
 from ffncc.ir import Array
-from ffncc.ir.activations import FUNCTIONS, Form
+from ffncc.ir.activations import FUNCTIONS, GeluForm
 from ffncc.ir.reference import ArrayOps
 from ffncc.runtime.report import Trial
 from ffncc.support import svg
@@ -19,7 +19,7 @@ _SMALLEST_ERROR = 1e-9
 _NUMBER_SIZE = 16  # pixels; a point nearer than this to a numbered one has only its tooltip
 
 
-def gelu_errors(function: str, forms: Sequence[Form], chosen: str | None) -> Markup:
+def gelu_errors(function: str, forms: Sequence[GeluForm], chosen: str | None) -> Markup:
     grid = np.linspace(-_GELU_REACH, _GELU_REACH, _CURVE_POINTS * _SAMPLES_PER_POINT, dtype=np.float32)
     exact = FUNCTIONS[function](grid.astype(np.float64), 0)
     x = svg.Axis(-_GELU_REACH, _GELU_REACH, svg.LEFT, svg.RIGHT, logarithmic=False)

@@ -52,7 +52,7 @@ Formula = Callable[[Ops, Value], Value]
 
 
 @dataclass(frozen=True)
-class Form:
+class GeluForm:
     """One way to compute `function`, a GELU.
 
     `cost` counts vector instructions, with 8 for a division and 9 for an exp2. `error` bounds
@@ -223,14 +223,14 @@ _TANH_COARSE = _squared_tail(3.875, 1, [0.005798373, -0.024753703, -0.024860403,
 FORMS = {
     form.name: form
     for form in (
-        Form("erf", "gelu", _gelu_erf, 31, 2.5e-7),
-        Form("erf_exp", "gelu", _gelu_erf_exp, 19, 4.5e-7),
-        Form("erf_poly", "gelu", _ERF_POLY, 14, 2.6e-6),
-        Form("erf_coarse", "gelu", _ERF_COARSE, 11, 1.95e-4),
-        Form("sigmoid", "gelu", _swish(QUICK_GELU_SLOPE), 24, 9.5e-3),
-        Form("tanh", "gelu_tanh", _gelu_tanh, 26, 1.5e-7),
-        Form("tanh_poly", "gelu_tanh", _TANH_POLY, 14, 9e-6),
-        Form("tanh_coarse", "gelu_tanh", _TANH_COARSE, 11, 1.7e-4),
+        GeluForm("erf", "gelu", _gelu_erf, 31, 2.5e-7),
+        GeluForm("erf_exp", "gelu", _gelu_erf_exp, 19, 4.5e-7),
+        GeluForm("erf_poly", "gelu", _ERF_POLY, 14, 2.6e-6),
+        GeluForm("erf_coarse", "gelu", _ERF_COARSE, 11, 1.95e-4),
+        GeluForm("sigmoid", "gelu", _swish(QUICK_GELU_SLOPE), 24, 9.5e-3),
+        GeluForm("tanh", "gelu_tanh", _gelu_tanh, 26, 1.5e-7),
+        GeluForm("tanh_poly", "gelu_tanh", _TANH_POLY, 14, 9e-6),
+        GeluForm("tanh_coarse", "gelu_tanh", _TANH_COARSE, 11, 1.7e-4),
     )
 }
 
@@ -250,7 +250,7 @@ _FORMULAS: dict[str, Callable[[float], Formula]] = {
 }
 
 
-def find_form(function: str, name: str | None) -> Form | None:
+def find_form(function: str, name: str | None) -> GeluForm | None:
     """The GELU form that `name` stands for, or the most accurate one. Other functions have none."""
     if name is None:
         return next((form for form in FORMS.values() if form.function == function), None)

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal
 
 from ffncc.ir.activations import FUNCTIONS, SLOPES, find_form
-from ffncc.ir.numbers import Narrow
+from ffncc.ir.numbers import SubByteInteger
 from ffncc.ir.precision import Format
 from ffncc.ir.rotation import LEAST_SIZE, MOST_SIZE
 from ffncc.ir.routing import Routing
@@ -345,7 +345,7 @@ class Quantize(Node):
     format: Format
 
     def _check(self) -> None:
-        if isinstance(self.format.number, Narrow):
+        if isinstance(self.format.number, SubByteInteger):
             raise InputError(f"quantize: {self.format} is only for weights")
 
 

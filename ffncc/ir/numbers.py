@@ -13,7 +13,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberType:
     """`bits` is what one weight costs in memory, and `dtype` is how a graph holds it.
 
     A dot instruction takes `terms` neighbouring terms of a sum in each 32-bit lane. Packed, a row's lanes
@@ -47,7 +47,7 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Float(Number):
+class Float(NumberType):
     """`pieces` bfloat16 numbers add up to one exactly. Rounding has a relative error of about `noise`."""
 
     pieces: int
@@ -58,7 +58,7 @@ class Float(Number):
 
 
 @dataclass(frozen=True)
-class Pair(Float):
+class Bfloat16Pair(Float):
     """The sum of two bfloat16. A run has the first pieces of two terms, and then their second pieces."""
 
     def round(self, values: Array) -> Array:
@@ -79,7 +79,7 @@ LEAST_STEP = 2.0**-60
 
 
 @dataclass(frozen=True)
-class Integer(Number):
+class Integer(NumberType):
     """Whole multiples of one step for each row. Weights lie from `-offset` to `largest`."""
 
     largest: int
@@ -172,7 +172,7 @@ class Int8Unsigned(Integer):
 
 
 @dataclass(frozen=True)
-class Narrow(Integer):
+class SubByteInteger(Integer):
     """Weights of under 8 bits, which meet int8 inputs. Their step lets the rare large one be clipped.
 
     A run is bytes of offset weights. Each byte's low `bits` are a term in order, and the bits above them
@@ -203,17 +203,17 @@ class Narrow(Integer):
         return whole.reshape(*packed.shape[:-1], -1).astype(np.int8) - np.int8(offset)
 
 
-NUMBERS: dict[str, Number] = {
+NUMBERS: dict[str, NumberType] = {
     number.name: number
     for number in (
         Float("float32", 32, np.dtype(np.float32), 1, pieces=3, noise=0),
         Float("float16", 16, np.dtype(np.float16), 1, pieces=2, noise=2.5e-4),
         Float("bfloat16", 16, BFLOAT16, 2, pieces=1, noise=2e-3),
-        Pair("bfloat16x2", 32, np.dtype(np.float32), 2, pieces=2, noise=8e-6),
+        Bfloat16Pair("bfloat16x2", 32, np.dtype(np.float32), 2, pieces=2, noise=8e-6),
         Int16("int16", 16, np.dtype(np.int16), 2, largest=32767, offset=32767),
         Int8("int8", 8, np.dtype(np.int8), 4, largest=96, offset=96),
         Int8Unsigned("int8u", 8, np.dtype(np.int8), 4, largest=127, offset=127),
-        Narrow("int6", 6, np.dtype(np.int8), 4, largest=31, offset=32),
-        Narrow("int4", 4, np.dtype(np.int8), 4, largest=7, offset=8),
+        SubByteInteger("int6", 6, np.dtype(np.int8), 4, largest=31, offset=32),
+        SubByteInteger("int4", 4, np.dtype(np.int8), 4, largest=7, offset=8),
     )
 }

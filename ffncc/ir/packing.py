@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ffncc.ir.numbers import NUMBERS, Number
+from ffncc.ir.numbers import NUMBERS, NumberType
 from ffncc.ir.precision import Array, Format
 from ffncc.ir.record import Record, described_weights
 from ffncc.ir.weights import SLAB_SIZE, Weight
@@ -52,7 +52,7 @@ class MatrixPlace:
     cold: bool = False
 
     @property
-    def number(self) -> Number:
+    def number(self) -> NumberType:
         return NUMBERS[self.stored]
 
     @property

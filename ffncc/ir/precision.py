@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from ffncc.ir.numbers import LEAST_STEP, NUMBERS, Float, Integer, Number
+from ffncc.ir.numbers import LEAST_STEP, NUMBERS, Float, Integer, NumberType
 from ffncc.support.arrays import Array as Array
 from ffncc.support.errors import InputError
 from ffncc.support.integers import ceil_div
@@ -33,7 +33,7 @@ class Format:
         return f"{self.kind}/{self.group}" if self.group else self.kind
 
     @property
-    def number(self) -> Number:
+    def number(self) -> NumberType:
         return NUMBERS[self.kind]
 
     @property

@@ -8,7 +8,7 @@ from types import EllipsisType
 import numpy as np
 import numpy.typing as npt
 
-from ffncc.ir.numbers import BFLOAT16, NUMBERS, Number
+from ffncc.ir.numbers import BFLOAT16, NUMBERS, NumberType
 from ffncc.ir.precision import Array, Format, decode
 from ffncc.support.errors import InputError, ShapeError
 
@@ -68,7 +68,7 @@ class Weight:
         return self.values.shape
 
     @property
-    def number(self) -> Number:
+    def number(self) -> NumberType:
         return self.format.number if self.format else NUMBERS[self.values.dtype.name]
 
     @property

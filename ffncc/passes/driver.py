@@ -26,7 +26,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Step:
+class PassResult:
     """The graph after one pass, with a line for each change."""
 
     name: str
@@ -71,13 +71,13 @@ class _Sweep:
         return new
 
 
-def run_passes(graph: Graph, passes: Iterable[Pass]) -> list[Step]:
-    steps: list[Step] = []
+def run_passes(graph: Graph, passes: Iterable[Pass]) -> list[PassResult]:
+    steps: list[PassResult] = []
     for current in passes:
         try:
             graph, changes = current.run(graph)
         except Error as error:
             error.add_note(f"in pass {current.name}, after: {', '.join(step.name for step in steps)}")
             raise
-        steps.append(Step(current.name, changes, graph))
+        steps.append(PassResult(current.name, changes, graph))
     return steps

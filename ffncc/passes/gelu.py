@@ -1,7 +1,7 @@
 """Give each GELU a form: the cheapest whose error the budget covers, or the one that the user named."""
 
 from ffncc.ir import Activation, Node
-from ffncc.ir.activations import FORMS, Form
+from ffncc.ir.activations import FORMS, GeluForm
 from ffncc.passes.driver import Rule
 from ffncc.support.errors import InputError
 
@@ -9,12 +9,12 @@ from ffncc.support.errors import InputError
 AMPLIFICATION = 100
 
 
-def forms_of(function: str) -> list[Form]:
+def forms_of(function: str) -> list[GeluForm]:
     """The most accurate comes first. A function that is no GELU has none."""
     return [form for form in FORMS.values() if form.function == function]
 
 
-def cheapest_form(function: str, budget: float) -> Form:
+def cheapest_form(function: str, budget: float) -> GeluForm:
     best, *others = forms_of(function)
     allowed = [form for form in others if form.error * AMPLIFICATION <= budget]
     return min([best, *allowed], key=lambda form: form.cost)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffncc.ir import Array, Format, Graph, MatMul, Node, Precision, Quantize, Rotate, Scale, Weight
-from ffncc.ir.numbers import Narrow
+from ffncc.ir.numbers import SubByteInteger
 from ffncc.ir.rotation import rotate, size_for
 from ffncc.ir.weights import Encoder
 from ffncc.passes.compensate import compensated
@@ -61,7 +61,7 @@ class Rounding:
         return weight.rounded(format, self.encoder(format)) if format else weight
 
     def encoder(self, format: Format) -> Encoder:
-        if isinstance(format.number, Narrow) and self.tokens is not None:
+        if isinstance(format.number, SubByteInteger) and self.tokens is not None:
             encode = compensated(format, self.turned_inputs(self.tokens))
             return lambda rows: encode(self.turned_weights(rows))
         return lambda rows: format.encode(self.turned_weights(rows), weights=True)

@@ -40,7 +40,7 @@ _ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Experts(Generic[Piece]):
+class LocalExperts(Generic[Piece]):
     """The experts that one rank holds, each as a block of its own, and what chooses among them all."""
 
     router: Piece
@@ -59,7 +59,7 @@ class Shard(Generic[Piece]):
 
     width: int
     partial: Piece | None
-    experts: Experts[Piece] | None
+    experts: LocalExperts[Piece] | None
     tail: Piece | None
     skip: str | None
 
@@ -68,7 +68,7 @@ class Shard(Generic[Piece]):
         experts = None
         if old := self.experts:
             held = {number: heavy(expert) for number, expert in old.held.items()}
-            experts = Experts(light(old.router), held, old.rule, old.bias)
+            experts = LocalExperts(light(old.router), held, old.rule, old.bias)
         partial, tail = heavy(self.partial) if self.partial else None, light(self.tail) if self.tail else None
         return Shard(self.width, partial, experts, tail, self.skip)
 
@@ -192,7 +192,7 @@ class _Splitter:
             raise self._unsupported(node)
         return self.cut[node]
 
-    def experts(self) -> Experts[Graph] | None:
+    def experts(self) -> LocalExperts[Graph] | None:
         if not self.by_expert:
             return None
         route, rows = self.by_expert.choice, self.by_expert.x
@@ -202,7 +202,7 @@ class _Splitter:
             for number in range(span.start, span.stop)
         }
         router = Graph(self.whole(route.logits), f"{self.name}, router")
-        return Experts(router, held, route.rule, route.bias and self.read(route.bias, ()))
+        return LocalExperts(router, held, route.rule, route.bias and self.read(route.bias, ()))
 
     def expert(self, node: Node, number: int) -> Node:
         def own(weight: Weight) -> Weight:

@@ -45,7 +45,7 @@ def recall(kernel: Tunable) -> dict[int, Schedule]:
 
 def nearest(kernel: Searchable) -> dict[int, Schedule]:
     """By range, the schedules in the record of the other kernel that is most like this one."""
-    kin, sizes = kernel.kin
+    kin, sizes = kernel.similarity
     found = []
     for path in cache.entries("tuning").keys() - {_path(kernel)}:
         with suppress(ValueError, LookupError, TypeError, ZeroDivisionError):  # It may have been edited.
@@ -74,7 +74,7 @@ def _merge(kernel: Tunable, label: str, results: list[RangeResult]) -> None:
     with FileLock(path.with_name("ffncc.lock"), _LOCK_WAIT_SECONDS):
         record = read_record(path) or {"version": VERSION, "label": label, "ranges": {}}
         if isinstance(kernel, Searchable):
-            record["kin"], record["sizes"] = kernel.kin
+            record["kin"], record["sizes"] = kernel.similarity
         for result in results:
             if result.after != result.before or str(result.tokens) not in record["ranges"]:
                 record["ranges"][str(result.tokens)] = {

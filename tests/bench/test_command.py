@@ -16,7 +16,7 @@ from ffncc.bench.race import Contender
 from ffncc.bench.stack import Stack
 from ffncc.bench.suite import SUITE, shape_block
 from ffncc.cli import main
-from ffncc.compiler.roofline import Roof
+from ffncc.compiler.roofline import Roofline
 from tests.blocks import make_graph
 
 
@@ -85,7 +85,7 @@ class Gauged(Wrong):
 
     def roof(self, tokens, seconds):
         self.digits += str(self.turns)
-        return Roof(1, 1, 1, int(self.digits), 1)
+        return Roofline(1, 1, 1, int(self.digits), 1)
 
 
 def test_the_limits_are_read_after_every_round():

@@ -6,7 +6,7 @@ from ffncc.bench import chart, contenders
 from ffncc.bench.contenders import lineup
 from ffncc.bench.results import Cell, Entry, Results, Verdict
 from ffncc.bench.table import Table
-from ffncc.compiler.roofline import Roof, share_read
+from ffncc.compiler.roofline import Roofline, share_read
 from ffncc.ir.record import to_record
 from ffncc.runtime.targets import TARGETS
 from ffncc.support.units import format_seconds
@@ -24,7 +24,7 @@ def results():
             name: Entry([[median], [median, best]], Verdict(1e-7, True), {"version": "1"})
             for name, (median, best) in times.items()
         }
-        return Cell(HOSTILE, tokens, roles, entries, failures, Roof(tokens * 2e6, 4e6, 2e11, 1e11, 8e9))
+        return Cell(HOSTILE, tokens, roles, entries, failures, Roofline(tokens * 2e6, 4e6, 2e11, 1e11, 8e9))
 
     cells = [
         cell(1, {}, ffncc=(1e-3, 1e-3), a=(8e-3, 3e-3), b=(9e-3, 2e-3), shown=(1e-6, 1e-6)),
@@ -69,7 +69,9 @@ def test_best_passes_are_shares_of_both_the_fma_peak_and_the_bandwidth(results):
 
 
 def test_each_limit_is_the_best_of_its_readings():
-    assert Roof.highest([Roof(1, 2, 30, 15, 9), Roof(1, 2, 40, 20, 7)]) == Roof(1, 2, 40, 20, 9)
+    assert Roofline.highest([Roofline(1, 2, 30, 15, 9), Roofline(1, 2, 40, 20, 7)]) == Roofline(
+        1, 2, 40, 20, 9
+    )
 
 
 def test_a_mixture_reads_only_the_experts_that_its_tokens_choose():

@@ -12,7 +12,7 @@ from ffncc import cache
 from ffncc.support import machine
 from ffncc.tuning import tune, tuner
 from ffncc.tuning.watch import Watch
-from ffncc_backends.tvm.cpu.schedule import is_sound
+from ffncc_backends.tvm.cpu.schedule import is_valid
 from tests.backends.cpu.kernels import D_FF, D_MODEL, kernel_for
 from tests.blocks import make_graph, make_inputs
 
@@ -77,7 +77,7 @@ def test_every_move_fits_in_registers_and_memory(tokens):
     present = kernel.schedule(tokens)
     moves = kernel.moves(tokens, present)
     assert len(moves) > 20
-    assert all(is_sound(kernel.program, present | move, kernel.program.operands) for move in moves)
+    assert all(is_valid(kernel.program, present | move, kernel.program.operands) for move in moves)
 
 
 def test_nothing_is_recorded_on_a_disturbed_machine_and_the_report_says_so(monkeypatch):

@@ -23,7 +23,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputCopy:
     """The caller's array for an output that is also an input, or an earlier output."""
 
     place: int
@@ -32,7 +32,7 @@ class Output:
 _READS_OPERAND = MatMul | ir.Noise
 
 # A node stands for its float32 rows, and a route for its tables.
-Value = Node | Operand | Output
+Value = Node | Operand | OutputCopy
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Device:
+class OperandLayouts:
     """What the planner must know of one.
 
     `layout` gives that of a group's operand, and `streams` whether a matmul's tiles can write it piecemeal.
@@ -77,7 +77,7 @@ class Device:
     streams: Callable[[Operand], bool]
 
 
-def plan_stages(graph: Graph, device: Device) -> list[Stage]:
+def plan_stages(graph: Graph, device: OperandLayouts) -> list[Stage]:
     """Each stage comes after those that it reads from. An input and an output need no place of their own."""
     operand_of: dict[Node, Operand] = {
         node: Operand(node.source, device.layout(node))
@@ -124,7 +124,7 @@ def plan_stages(graph: Graph, device: Device) -> list[Stage]:
             operand = sinks(source)[-1] if isinstance(node, ir.Noise) else operand_of.get(node)
             stages.append(Stage(chain[-1], chain, sink, operand if isinstance(operand, Operand) else None))
     copies = [
-        Stage(output, (), Output(place))
+        Stage(output, (), OutputCopy(place))
         for place, output in enumerate(graph.outputs)
         if isinstance(output, ir.Input) or graph.outputs.index(output) < place
     ]
@@ -167,7 +167,7 @@ def assign_scratch(
 
 def output_places(graph: Graph) -> Mapping[Value, int]:
     """The values that are written straight into the caller's arrays."""
-    places: dict[Value, int] = {Output(place): place for place in range(len(graph.outputs))}
+    places: dict[Value, int] = {OutputCopy(place): place for place in range(len(graph.outputs))}
     computed = (output for output in graph.outputs if not isinstance(output, ir.Input))
     return places | {output: graph.outputs.index(output) for output in computed}
 

@@ -22,7 +22,7 @@ from ffncc.ir.activations import FORMS
 from ffncc.ir.precision import BYTES
 from ffncc.ir.reference import evaluate, trace
 from ffncc.passes import FINISH, SIMPLIFY, SPELL_OUT_BYTES, approximate, pipeline
-from ffncc.passes.driver import Pass, Step, run_passes
+from ffncc.passes.driver import Pass, PassResult, run_passes
 from ffncc.passes.gelu import cheapest_form, forms_of
 from ffncc.passes.guard import add_guard, squared_error
 from ffncc.passes.quantize import Rounding, precisions
@@ -47,7 +47,7 @@ _MOST_MEASURED = 3  # After so many plans have failed, every other one is left o
 class Plan:
     """A graph that is ready for a backend, how it came about, and the inputs to check it on."""
 
-    steps: list[Step]
+    steps: list[PassResult]
     reference: Reference
     trials: list[Trial]
     notes: list[str]
@@ -76,7 +76,7 @@ class Candidate:
 @dataclass(frozen=True)
 class _Measured:
     trial: Trial
-    steps: list[Step]
+    steps: list[PassResult]
     calibration: Calibration | None = None
 
 

@@ -30,7 +30,7 @@ from ffncc.runtime.image import Image
 from ffncc.runtime.targets import Target
 from ffncc.support.errors import UnsupportedError
 from ffncc.support.machine import after_fork, allowed_threads
-from ffncc_backends.tvm.cpu.forms import Form, Shape
+from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
 
 _IDLE_SECONDS = 20
 _MOST_BUILDERS = 3  # Each holds about 300 MB.
@@ -61,7 +61,7 @@ def block_image(record: Record, target: Target) -> Image:
     return _image(("block", "emit_record", (record,)), record, target, f"block {label}")
 
 
-def tile_image(form: Form, shape: Shape, target: Target) -> Image:
+def tile_image(form: MatMulForm, shape: TileShape, target: Target) -> Image:
     kind = "amx_tile" if form.amx else "vector_tile"
     label = f"tile {shape.rows}×{shape.vectors} for {form}"
     return _image((kind, f"emit_{kind}", (form, shape)), repr((form, shape)), target, label)

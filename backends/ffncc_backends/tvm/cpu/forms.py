@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ffncc.backend import Abilities
 from ffncc.ir import Format, MatMul, Precision, Quantize
-from ffncc.ir.numbers import NUMBERS, Float, Int8, Integer, Narrow, Number, Pair
+from ffncc.ir.numbers import NUMBERS, Bfloat16Pair, Float, Int8, Integer, NumberType, SubByteInteger
 from ffncc.runtime.abi import LINE
 from ffncc.runtime.targets import Target
 from ffncc.support.errors import UnsupportedError
@@ -56,12 +56,12 @@ INSTRUCTIONS = (
 
 
 @dataclass(frozen=True)
-class Form:
+class MatMulForm:
     """`inputs` and `stored` are the operands' numbers, which are converted to the instruction's."""
 
     instruction: Instruction
-    inputs: Number
-    stored: Number
+    inputs: NumberType
+    stored: NumberType
 
     def __str__(self) -> str:
         if self.amx and not self.integer:
@@ -69,7 +69,7 @@ class Form:
         return f"{self.instruction.operand} {self.instruction.name}"
 
     @property
-    def operand(self) -> Number:
+    def operand(self) -> NumberType:
         return NUMBERS[self.instruction.operand]
 
     @property
@@ -87,7 +87,7 @@ class Form:
     @property
     def zero(self) -> int:
         """What is added to each stored integer. The sum of a token's inputs takes it back."""
-        unsigned = self.instruction.unsigned_weights or isinstance(self.stored, Narrow)
+        unsigned = self.instruction.unsigned_weights or isinstance(self.stored, SubByteInteger)
         return self.stored.offset if unsigned and isinstance(self.stored, Integer) else 0
 
     @property
@@ -109,7 +109,7 @@ class Form:
         """Of one strip of weights."""
         return self.chunk * lanes * self.stored.bits // 8
 
-    def _pieces(self, number: Number) -> int:
+    def _pieces(self, number: NumberType) -> int:
         return number.pieces if self.operand.name == "bfloat16" and isinstance(number, Float) else 1
 
     @property
@@ -146,7 +146,7 @@ class Form:
 
     @property
     def converts_weights(self) -> bool:
-        return self.stored != self.operand and not isinstance(self.stored, Pair)
+        return self.stored != self.operand and not isinstance(self.stored, Bfloat16Pair)
 
     @property
     def can_skip_zeros(self) -> bool:
@@ -155,7 +155,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Shape:
+class TileShape:
     """A register tile of `rows` tokens by `vectors` strips of weights, and how its inner loop is written."""
 
     rows: int
@@ -167,27 +167,27 @@ class Shape:
     hint: int  # for those: 0 to read once, 2 into L2, 3 into L1
 
 
-def _form(target: Target, inputs: Number, stored: Number, large: bool) -> Form | None:
+def _form(target: Target, inputs: NumberType, stored: NumberType, large: bool) -> MatMulForm | None:
     for instruction in INSTRUCTIONS:
         if instruction.features and not any(map(target.has, instruction.features)):
             continue
-        form = Form(instruction, inputs, stored)
+        form = MatMulForm(instruction, inputs, stored)
         if form.amx and not large:
             continue
         if isinstance(inputs, Integer) or isinstance(stored, Integer):
             if inputs == form.operand and (
-                stored == inputs or (isinstance(stored, Narrow) and inputs.bits == 8)
+                stored == inputs or (isinstance(stored, SubByteInteger) and inputs.bits == 8)
             ):
                 return form
         elif instruction == AMX_BFLOAT16 or inputs == stored == form.operand:
             return form
         elif instruction == FMA:
-            widen = isinstance(stored, Pair) or (stored.name == "float16" and not target.features)
-            return Form(FMA, inputs, _FLOAT32 if widen else stored)
+            widen = isinstance(stored, Bfloat16Pair) or (stored.name == "float16" and not target.features)
+            return MatMulForm(FMA, inputs, _FLOAT32 if widen else stored)
     return None
 
 
-def choose_form(target: Target, matmul: MatMul) -> Form:
+def choose_form(target: Target, matmul: MatMul) -> MatMulForm:
     inputs = matmul.x.format if isinstance(matmul.x, Quantize) else None
     # A matrix smaller than a few of AMX's tiles would mostly multiply padding.
     large = min(matmul.w.shape[-2:]) >= 2 * AMX_ROWS

@@ -22,13 +22,13 @@ from ffncc.support.errors import UnsupportedError
 from ffncc_backends.tvm.cpu import moves
 from ffncc_backends.tvm.cpu import schedule as schedules
 from ffncc_backends.tvm.cpu.builder import block_image, build_together, tile_image
-from ffncc_backends.tvm.cpu.forms import Form, Shape
+from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
 from ffncc_backends.tvm.cpu.lower import lower
 from ffncc_backends.tvm.cpu.program import TOKEN_RANGES
 from ffncc_backends.tvm.release import released_record
 
 _PAGE = 4096  # Arm's code finds its constants by page.
-_TILES: dict[tuple[Form, Shape, Target], Image] = {}  # a few kilobytes each
+_TILES: dict[tuple[MatMulForm, TileShape, Target], Image] = {}  # a few kilobytes each
 _RELEASED_COMPILER = "bdc4590c281feb894c44e04aa5e5c87b"  # 0.1.0's digest of its own source
 _SHORT_SECONDS = 5e-3
 _TIMED_ROWS = 64
@@ -43,9 +43,9 @@ class CpuKernel(NativeBlock):
         self.record, self.l2_bytes = to_record(graph), l2_bytes
         self.names = [weight.name for weight in graph.all_weights]
         # Lowered over placeholders, so that keeping the program does not keep the weights.
-        stand_ins = placeholder_weights(self.record)
-        self.program = program = lower(from_record(self.record, stand_ins), target)
-        numbers = {weight: number for number, weight in enumerate(stand_ins)}
+        placeholders = placeholder_weights(self.record)
+        self.program = program = lower(from_record(self.record, placeholders), target)
+        numbers = {weight: number for number, weight in enumerate(placeholders)}
         hot, cold = allocate(program.weight_bytes), np.zeros(program.cold_weight_bytes, np.uint8)
         self.places = {numbers[weight]: place for weight, place in program.places}
         for weight, place in program.places:
@@ -92,7 +92,7 @@ class CpuKernel(NativeBlock):
         """With the present schedules, and their tiles' code after the block's."""
         code, starts = bytearray(self._block.code), {}
 
-        def tile_at(form: Form, shape: Shape) -> int:
+        def tile_at(form: MatMulForm, shape: TileShape) -> int:
             if (form, shape) not in starts:
                 image = _TILES[form, shape, build.target]
                 code.extend(bytes(-len(code) % _PAGE))
@@ -100,7 +100,7 @@ class CpuKernel(NativeBlock):
                 code.extend(image.code)
             return starts[form, shape]
 
-        rows = [schedules.words(self.program, schedule, tile_at) for schedule in self._schedules.values()]
+        rows = [schedules.encode(self.program, schedule, tile_at) for schedule in self._schedules.values()]
         return dataclasses.replace(
             build,
             image=Image(bytes(code), self._block.symbols),
@@ -109,7 +109,7 @@ class CpuKernel(NativeBlock):
         )
 
     def _description(self) -> dict[str, str]:
-        products = self.program.sections[0].products
+        products = self.program.sections[0].matmul_tasks
         operands = dict.fromkeys(tasks.source for tasks in products)
         lines = {"arithmetic": "; ".join(dict.fromkeys(str(operand.form) for operand in operands))}
         for tokens, schedule in self._schedules.items():
@@ -127,7 +127,7 @@ class CpuKernel(NativeBlock):
 
     def peak_flops(self, limits: Limits, tokens: int) -> float:
         useful = seconds = 0.0
-        for tasks in self.program.sections[0].products:
+        for tasks in self.program.sections[0].matmul_tasks:
             form = tasks.source.form
             flops = sum(matmul.flops_per_token for matmul in tasks.stage.matmuls)
             if form.amx and limits.matrix_flops:
@@ -155,7 +155,7 @@ class CpuKernel(NativeBlock):
     def set_schedule(self, tokens: int, schedule: Schedule) -> None:
         present = self._schedules[tokens]
         wanted = present | dict(schedule)
-        if wanted.keys() != present.keys() or not schedules.is_sound(
+        if wanted.keys() != present.keys() or not schedules.is_valid(
             self.program, wanted, self.program.operands
         ):
             raise UnsupportedError(f"the schedule {dict(schedule)} is outside this kernel's limits")
@@ -170,7 +170,7 @@ class CpuKernel(NativeBlock):
         return self.threads
 
     @property
-    def kin(self) -> tuple[str, list[int]]:
+    def similarity(self) -> tuple[str, list[int]]:
         program = self.program
         forms = [str(operand.form) for operand in program.operands]
         sizes = [
@@ -184,14 +184,14 @@ class CpuKernel(NativeBlock):
         return [usual, *moves.moves(self.program, schedule, tokens, self.threads, self.l2_bytes)]
 
     def prepare(self, wanted: Sequence[Schedule]) -> None:
-        sound = [each for each in wanted if schedules.is_sound(self.program, each, self.program.operands)]
+        valid = [each for each in wanted if schedules.is_valid(self.program, each, self.program.operands)]
         program = self.program
         if any(
             (o.form, schedules.knobs_of(each, o).shape, program.target) not in _TILES
-            for each in sound[:1]
+            for each in valid[:1]
             for o in program.operands
         ):
-            self._build_tiles(sound)
+            self._build_tiles(valid)
 
     def time_on(self, rows: Sequence[Floats]) -> None:
         """Without those that the guard redoes, which would be timed in place of the plan."""

@@ -14,10 +14,10 @@ from ffncc.runtime.targets import Target
 from ffncc.support.errors import UnsupportedError
 from ffncc.support.integers import ceil_div, round_up
 from ffncc_backends.tvm.cpu import program as p
-from ffncc_backends.tvm.cpu.forms import AMX_ROWS, Form, choose_form
+from ffncc_backends.tvm.cpu.forms import AMX_ROWS, MatMulForm, choose_form
 from ffncc_backends.tvm.stages import (
-    Device,
     Operand,
+    OperandLayouts,
     Stage,
     Value,
     assign_scratch,
@@ -36,7 +36,9 @@ _MOST_MEMBERS = 256  # in one function of row stages. LLVM's time grows faster t
 
 
 def lower(graph: Graph, target: Target) -> p.Program:
-    device = Device(lambda group: choose_form(target, group.matmuls[0]), lambda sink: not _form(sink).integer)
+    device = OperandLayouts(
+        lambda group: choose_form(target, group.matmuls[0]), lambda sink: not _form(sink).integer
+    )
     graphs = [graph, graph.guard.exact] if graph.guard else [graph]
     staged = [(each, _phases(plan_stages(each, device))) for each in graphs]
     for capacity in _CAPACITIES:
@@ -46,8 +48,8 @@ def lower(graph: Graph, target: Target) -> p.Program:
     return program
 
 
-def _form(operand: Operand) -> Form:
-    assert isinstance(operand.layout, Form)
+def _form(operand: Operand) -> MatMulForm:
+    assert isinstance(operand.layout, MatMulForm)
     return operand.layout
 
 
@@ -100,7 +102,7 @@ class _Lowering:
     def __init__(self, target: Target, capacity: int, staged: list[tuple[Graph, list[list[Stage]]]]) -> None:
         self.target, self.capacity, self.staged = target, capacity, staged
         self.stages = [stage for _, phases in staged for phase in phases for stage in phase]
-        self.operands: list[p.Packed] = []
+        self.operands: list[p.PackedOperand] = []
         self.risks_offset = round_up(
             p.job_bytes(sum(isinstance(s.writes, Operand) for s in self.stages)), LINE
         )
@@ -111,7 +113,7 @@ class _Lowering:
         self.spare_bytes = round_up(_SPARE_BYTES + 4 * WORD * experts + 4 * rounded, LINE)
         self.scratch_bytes = self.own_bytes = 0
         self.arenas = _Arena(), _Arena()
-        self.matrices: dict[tuple[tuple[Weight, ...], Form], MatrixPlace] = {}
+        self.matrices: dict[tuple[tuple[Weight, ...], MatMulForm], MatrixPlace] = {}
         self.vectors: dict[Weight, VectorPlace] = {}
 
     def program(self) -> p.Program:
@@ -142,9 +144,11 @@ class _Lowering:
         )
 
     def _section(self, graph: Graph, phases: list[list[Stage]], redoes: bool) -> p.Section:
-        homes = self._ports(graph)
-        self._keep_in_threads(phases, homes)
-        offsets, size = assign_scratch(phases, lambda value: 0 if value in homes else sum(self._sizes(value)))
+        buffers = self._ports(graph)
+        self._keep_in_threads(phases, buffers)
+        offsets, size = assign_scratch(
+            phases, lambda value: 0 if value in buffers else sum(self._sizes(value))
+        )
         self.scratch_bytes = max(self.scratch_bytes, size)
         tables: dict[Route, p.RouteTables] = {}
         for value, offset in offsets.items():
@@ -153,43 +157,44 @@ class _Lowering:
             if isinstance(value, Route):
                 tables[value] = p.RouteTables(*starts)
             elif isinstance(value, Operand):
-                homes[value] = packed = p.Packed(
+                buffers[value] = packed = p.PackedOperand(
                     len(self.operands), _form(value), *self._layout(value), *starts
                 )
                 self.operands.append(packed)
             else:
                 assert isinstance(value, Node)
-                homes[value] = p.Rows("scratch", _odd_lines(4 * value.width), *starts)
+                buffers[value] = p.RowBuffer("scratch", _odd_lines(4 * value.width), *starts)
         all_tasks = []
         for number, phase in enumerate(phases):
-            tasks: list[p.Tasks] = [self._product(stage, homes, redoes) for stage in phase if stage.matmuls]
+            tasks: list[p.Tasks] = [self._product(stage, buffers, redoes) for stage in phase if stage.matmuls]
             rows = [stage for stage in phase if not stage.matmuls]
             for route in dict.fromkeys(map(_route_of, rows)):
                 tasks.append(p.RowTasks(tuple(stage for stage in rows if _route_of(stage) is route), route))
             tasks += [p.SortTask(s.root) for s in phases[number - 1] if isinstance(s.root, Route)]
             all_tasks.append(tuple(tasks))
-        return p.Section(tuple(filter(None, all_tasks)), homes, tables, redoes)
+        return p.Section(tuple(filter(None, all_tasks)), buffers, tables, redoes)
 
-    def _ports(self, graph: Graph) -> dict[Value, p.Sink]:
-        homes: dict[Value, p.Sink] = {
-            node: p.Rows("port", 4 * node.width, place) for place, node in enumerate(graph.inputs.values())
+    def _ports(self, graph: Graph) -> dict[Value, p.Buffer]:
+        buffers: dict[Value, p.Buffer] = {
+            node: p.RowBuffer("port", 4 * node.width, place)
+            for place, node in enumerate(graph.inputs.values())
         }
         for value, place in output_places(graph).items():
-            homes[value] = p.Rows("port", 4 * graph.outputs[place].width, len(graph.inputs) + place)
+            buffers[value] = p.RowBuffer("port", 4 * graph.outputs[place].width, len(graph.inputs) + place)
         if graph.guard:
-            homes[graph.guard.risk] = p.Rows("risk", 4)
-        return homes
+            buffers[graph.guard.risk] = p.RowBuffer("risk", 4)
+        return buffers
 
-    def _keep_in_threads(self, phases: list[list[Stage]], homes: dict[Value, p.Sink]) -> None:
+    def _keep_in_threads(self, phases: list[list[Stage]], buffers: dict[Value, p.Buffer]) -> None:
         """Gives a home to each value that only its own phase reads, which then stays in L1."""
         last_read = {value: number for number, phase in enumerate(phases) for s in phase for value in s.reads}
         for number, phase in enumerate(phases):
             sizes: dict[Value, int] = defaultdict(int)
             for value in (stage.writes for stage in phase):
-                if isinstance(value, Node) and value not in homes and last_read[value] == number:
+                if isinstance(value, Node) and value not in buffers and last_read[value] == number:
                     sizes[value] = round_up(4 * value.width, LINE)
             offsets, total = assign_scratch([[stage] for stage in phase], sizes.__getitem__)
-            homes |= {value: p.Rows("own", 0, offset) for value, offset in offsets.items()}
+            buffers |= {value: p.RowBuffer("thread", 0, offset) for value, offset in offsets.items()}
             self.own_bytes = max(self.own_bytes, total)
 
     def _layout(self, operand: Operand) -> tuple[int, int]:
@@ -214,16 +219,16 @@ class _Lowering:
             raise UnsupportedError("only matmuls can read a value that is rotated or rounded to integers")
         return [rows * _odd_lines(4 * node.width)]
 
-    def _product(self, stage: Stage, homes: dict[Value, p.Sink], redoes: bool) -> p.ProductTasks:
-        group, source = stage.nodes[0], homes[stage.operand] if stage.operand else None
-        assert isinstance(group, Fused) and isinstance(source, p.Packed)
+    def _product(self, stage: Stage, buffers: dict[Value, p.Buffer], redoes: bool) -> p.MatMulTasks:
+        group, source = stage.nodes[0], buffers[stage.operand] if stage.operand else None
+        assert isinstance(group, Fused) and isinstance(source, p.PackedOperand)
         key = tuple(matmul.w for matmul in stage.matmuls), source.form
         if key not in self.matrices:
             self.matrices[key] = self._matrix(stage.matmuls, source, cold=redoes)
         skips_zeros = source.form.can_skip_zeros and _follows_relu(group.source)
-        return p.ProductTasks(stage, source, self.matrices[key], skips_zeros)
+        return p.MatMulTasks(stage, source, self.matrices[key], skips_zeros)
 
-    def _matrix(self, matmuls: Sequence[MatMul], source: p.Packed, cold: bool) -> MatrixPlace:
+    def _matrix(self, matmuls: Sequence[MatMul], source: p.PackedOperand, cold: bool) -> MatrixPlace:
         form, first, lanes = source.form, matmuls[0], self.target.lanes
         sized = MatrixPlace(
             offset=0,

@@ -4,24 +4,24 @@ from collections.abc import Iterator, Sequence
 
 from ffncc.backend import Schedule
 from ffncc_backends.tvm.cpu import program as p
-from ffncc_backends.tvm.cpu.program import Order, Packed, Program
-from ffncc_backends.tvm.cpu.schedule import KNOBS, fits_registers, is_sound, knobs_of, limits
+from ffncc_backends.tvm.cpu.program import Order, PackedOperand, Program
+from ffncc_backends.tvm.cpu.schedule import KNOBS, fits_registers, is_valid, knobs_of, limits
 
 _FEW_TOKENS = 16  # Up to here a kernel waits for memory.
 _WORTHY_TILES = 4
 Move = dict[str, int]
 
 
-def _tuned_operands(program: Program) -> list[Packed]:
+def _tuned_operands(program: Program) -> list[PackedOperand]:
     """Those that every token passes. What only a redone token does keeps its defaults."""
-    return list(dict.fromkeys(tasks.source for tasks in program.sections[0].products))
+    return list(dict.fromkeys(tasks.source for tasks in program.sections[0].matmul_tasks))
 
 
 def _sizes(program: Program, tokens: int) -> list[int]:
     return [n for n in (48, 64, 96, 128, 192, 256, 512, 1024) if n < 2 * tokens and n <= program.capacity]
 
 
-def _values(program: Program, operand: Packed, tokens: int) -> dict[str, list[int]]:
+def _values(program: Program, operand: PackedOperand, tokens: int) -> dict[str, list[int]]:
     depths = (256, 512, 1024, 2048, 4096) if tokens > _FEW_TOKENS else ()
     wanted: dict[str, Sequence[int]] = {
         "tile_rows": range(2, min(tokens, 14) + 1),
@@ -51,7 +51,7 @@ def choices(program: Program, schedule: Schedule, tokens: int, threads: int) -> 
     return {name: sorted({*wanted.get(name, ()), value}) for name, value in schedule.items()}
 
 
-def _tiles(program: Program, operand: Packed, tokens: int) -> list[Move]:
+def _tiles(program: Program, operand: PackedOperand, tokens: int) -> list[Move]:
     """Those that fit in registers and do the most multiply-adds for each load."""
     values = _values(program, operand, tokens)
     shapes = [
@@ -66,7 +66,7 @@ def _tiles(program: Program, operand: Packed, tokens: int) -> list[Move]:
 
 
 def _operand_moves(
-    program: Program, operand: Packed, schedule: Schedule, tokens: int, l2_bytes: int
+    program: Program, operand: PackedOperand, schedule: Schedule, tokens: int, l2_bytes: int
 ) -> Iterator[tuple[int, Move]]:
     """Each with a rank: how far it goes, and how seldom its kind has paid."""
     values, present = _values(program, operand, tokens), vars(knobs_of(schedule, operand))
@@ -108,7 +108,7 @@ def moves(program: Program, schedule: Schedule, tokens: int, threads: int, l2_by
     for operand in operands:
         for rank, move in _operand_moves(program, operand, schedule, tokens, l2_bytes):
             own = {f"{operand.number}.{name}": value for name, value in move.items()}
-            if own.items() - schedule.items() and is_sound(program, {**schedule, **own}, [operand]):
+            if own.items() - schedule.items() and is_valid(program, {**schedule, **own}, [operand]):
                 ranked.append((rank + 2, own))
                 shared.setdefault(tuple(move.items()), (rank, {}))[1].update(own)
     return [move for _, move in sorted([*shared.values(), *ranked], key=lambda pair: pair[0])]

@@ -8,7 +8,7 @@ from ffncc.ir import Route, Weight
 from ffncc.ir.packing import MatrixPlace, Place, VectorPlace
 from ffncc.runtime.abi import WORD
 from ffncc.runtime.targets import Target
-from ffncc_backends.tvm.cpu.forms import Form
+from ffncc_backends.tvm.cpu.forms import MatMulForm
 from ffncc_backends.tvm.stages import Stage, Value
 
 # Each range of token counts has a schedule. The last also serves all larger counts.
@@ -26,7 +26,7 @@ OVERHANGING_VECTORS = 3  # A tile of so many fits too: it reads past the end, an
 HEADER_BYTES = 16  # An integer row's float32 step, its int32 correction, and its float32 sum of squares.
 
 
-class Setting(IntEnum):
+class RangeSetting(IntEnum):
     """A range's words, before those of its operands."""
 
     THREADS = 0
@@ -56,7 +56,7 @@ class Order(IntEnum):
     STREAMS = 2  # As ROWS, but a tile's strips lie far apart, and each goes on where the last ended.
 
 
-class Job(IntEnum):
+class JobField(IntEnum):
     """One launch. It lies at the start of the scratch memory; each counter has a cache line to itself."""
 
     BLOCK = 0
@@ -71,26 +71,26 @@ class Job(IntEnum):
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowBuffer:
     """float32 rows, `stride` bytes apart. The `offset` of a port is its number.
 
     Rows in scratch are padded to whole lines. A value that never leaves its thread has one row, its own.
     """
 
-    home: Literal["port", "scratch", "own", "risk"]
+    memory: Literal["port", "scratch", "thread", "risk"]
     stride: int
     offset: int = 0
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedOperand:
     """Operand `number` in scratch, as [row tile][chunk][piece][row in the tile][line], or else row by row.
 
     Integers also have a header for each row at `headers_offset`.
     """
 
     number: int
-    form: Form
+    form: MatMulForm
     chunks: int
     row_bytes: int
     offset: int
@@ -101,12 +101,12 @@ class Packed:
         return self.chunks * self.form.chunk
 
 
-Sink = Rows | Packed
+Buffer = RowBuffer | PackedOperand
 
 
-def span_of(sink: Sink, lanes: int) -> int:
+def span_of(sink: Buffer, lanes: int) -> int:
     """The columns of a row that must be written together."""
-    return lanes if isinstance(sink, Rows) else sink.form.chunk
+    return lanes if isinstance(sink, RowBuffer) else sink.form.chunk
 
 
 @dataclass(frozen=True)
@@ -118,11 +118,11 @@ class RowTasks:
 
 
 @dataclass(frozen=True)
-class ProductTasks:
+class MatMulTasks:
     """Multiplies, and computes the rest of the stage from the products while they are in cache."""
 
     stage: Stage
-    source: Packed
+    source: PackedOperand
     matrix: MatrixPlace
     skips_zeros: bool
 
@@ -134,7 +134,7 @@ class SortTask:
     route: Route
 
 
-Tasks = RowTasks | ProductTasks | SortTask
+Tasks = RowTasks | MatMulTasks | SortTask
 
 
 @dataclass(frozen=True)
@@ -152,17 +152,19 @@ class Section:
     """The graph, or with `redoes` its guard's. Tasks of one phase do not depend on one another."""
 
     phases: tuple[tuple[Tasks, ...], ...]
-    homes: dict[Value, Sink]
+    buffers: dict[Value, Buffer]
     tables: dict[Route, RouteTables]
     redoes: bool
 
     @property
-    def products(self) -> list[ProductTasks]:
-        return [tasks for phase in self.phases for tasks in phase if isinstance(tasks, ProductTasks)]
+    def matmul_tasks(self) -> list[MatMulTasks]:
+        return [tasks for phase in self.phases for tasks in phase if isinstance(tasks, MatMulTasks)]
 
-    def lead(self, route: Route) -> Packed | None:
+    def first_operand(self, route: Route) -> PackedOperand | None:
         """The operand whose knobs cut the experts' rows into blocks."""
-        return next((tasks.source for tasks in self.products if tasks.stage.matmuls[0].route is route), None)
+        return next(
+            (tasks.source for tasks in self.matmul_tasks if tasks.stage.matmuls[0].route is route), None
+        )
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ class Program:
     target: Target
     capacity: int  # the most tokens in a chunk
     sections: tuple[Section, ...]
-    operands: tuple[Packed, ...]
+    operands: tuple[PackedOperand, ...]
     matrices: tuple[tuple[Weight, MatrixPlace], ...]
     vectors: dict[Weight, VectorPlace]
     weight_bytes: int
@@ -188,14 +190,16 @@ class Program:
     def list_offset(self) -> int:
         return self.risks_offset + 4 * GUARDED_TOKENS
 
-    def readers(self, operand: Packed) -> list[ProductTasks]:
-        return [tasks for section in self.sections for tasks in section.products if tasks.source is operand]
+    def readers(self, operand: PackedOperand) -> list[MatMulTasks]:
+        return [
+            tasks for section in self.sections for tasks in section.matmul_tasks if tasks.source is operand
+        ]
 
 
 def settings_words(operands: int) -> int:
     """Of one range."""
-    return len(Setting) + operands * len(Knob)
+    return len(RangeSetting) + operands * len(Knob)
 
 
 def job_bytes(operands: int) -> int:
-    return (Job.SETTINGS + settings_words(operands)) * WORD
+    return (JobField.SETTINGS + settings_words(operands)) * WORD

@@ -21,7 +21,7 @@ from ffncc.support.machine import COMMON_L2_BYTES
 from ffncc_backends.tvm.cpu.kernel import CpuKernel
 
 
-class Device:
+class RemoteDevice:
     """A session with a server. The device builds the short C host itself, so no cross-compiler is needed."""
 
     def __init__(self, address: str) -> None:
@@ -71,18 +71,18 @@ class Device:
 
 
 # A server takes one session at a time, so a device's kernels share one, which ends with the last of them.
-_DEVICES: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
+_DEVICES: weakref.WeakValueDictionary[str, RemoteDevice] = weakref.WeakValueDictionary()
 
 
-def connect(address: str) -> Device:
-    return _DEVICES.get(address) or _DEVICES.setdefault(address, Device(address))
+def connect(address: str) -> RemoteDevice:
+    return _DEVICES.get(address) or _DEVICES.setdefault(address, RemoteDevice(address))
 
 
 class RemoteKernel(CpuKernel):
-    def __init__(self, graph: Graph, device: Device, target: str, threads: int | None) -> None:
+    def __init__(self, graph: Graph, device: RemoteDevice, target: str, threads: int | None) -> None:
         self._device = device
-        self._weights: list[_Held] = []
-        self._opened: _Held | None = None
+        self._weights: list[_RemoteResource] = []
+        self._opened: _RemoteResource | None = None
         super().__init__(graph, device.find_target(target), threads or device.cores, device.l2_bytes)
 
     def use(self, build: Build) -> None:
@@ -94,14 +94,14 @@ class RemoteKernel(CpuKernel):
                 () if self._weights else (build.weights, np.append(build.cold_weights, np.uint8(0)))
             ):
                 address = device.functions["keep"](device.tensor(weights), len(weights))
-                self._weights.append(_Held(device, "release", address, len(weights)))
+                self._weights.append(_RemoteResource(device, "release", address, len(weights)))
             parts: list[Array] = [
                 np.array(build_words(build), np.int64),
                 np.frombuffer(build.image.code, np.uint8),
             ]
             addresses = (held.handle for held in self._weights)
             handle = device.functions["open_block"](*map(device.tensor, parts), *addresses, self.threads)
-        self._opened = _Held(device, "close_block", handle)
+        self._opened = _RemoteResource(device, "close_block", handle)
 
     @property
     def runs_here(self) -> bool:
@@ -143,16 +143,16 @@ class RemoteKernel(CpuKernel):
             return self._call(inputs, len(self.build.weights))[1]
 
 
-class _Held:
+class _RemoteResource:
     """Something on the device, which its function `release` gives back when this is dropped."""
 
-    def __init__(self, device: Device, release: str, handle: int, *more: int) -> None:
+    def __init__(self, device: RemoteDevice, release: str, handle: int, *more: int) -> None:
         if not handle:
             raise UnsupportedError(f"{device.address}: has no memory for the block, or does not let it run")
         self.handle = handle
         weakref.finalize(self, _release, device, release, handle, *more)
 
 
-def _release(device: Device, function: str, *arguments: int) -> None:
+def _release(device: RemoteDevice, function: str, *arguments: int) -> None:
     with contextlib.suppress(DeviceError), device.talking():
         device.functions[function](*arguments)

@@ -13,8 +13,8 @@ from ffncc.ir.numbers import Int8
 from ffncc.runtime.abi import LINE
 from ffncc.support.integers import ceil_div, round_up
 from ffncc_backends.tvm.cpu import program as p
-from ffncc_backends.tvm.cpu.forms import AMX_ROWS, AMX_VECTORS, FMA, Form, Shape
-from ffncc_backends.tvm.cpu.program import Knob, Order, Packed, Program
+from ffncc_backends.tvm.cpu.forms import AMX_ROWS, AMX_VECTORS, FMA, MatMulForm, TileShape
+from ffncc_backends.tvm.cpu.program import Knob, Order, PackedOperand, Program
 
 ALL_THREADS = 1 << 16
 _FEW_TOKENS = 16
@@ -44,9 +44,9 @@ class Knobs:
     order: int
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> TileShape:
         hint = self.hint if self.distance else 0
-        return Shape(
+        return TileShape(
             self.tile_rows, self.tile_vectors, self.unroll, self.packed, self.prefetch, self.distance, hint
         )
 
@@ -54,13 +54,15 @@ class Knobs:
 KNOBS = [field.name for field in dataclasses.fields(Knobs)]
 
 
-def knobs_of(schedule: Schedule, operand: Packed) -> Knobs:
+def knobs_of(schedule: Schedule, operand: PackedOperand) -> Knobs:
     return Knobs(*(schedule[f"{operand.number}.{name}"] for name in KNOBS))
 
 
 def default_schedule(program: Program, l2_bytes: int, cores: int, tokens: int) -> dict[str, int]:
     section = program.sections[0]
-    work = sum(matmul.flops_per_token // 2 for tasks in section.products for matmul in tasks.stage.matmuls)
+    work = sum(
+        matmul.flops_per_token // 2 for tasks in section.matmul_tasks for matmul in tasks.stage.matmuls
+    )
     rows = (tasks for phase in section.phases for tasks in phase if isinstance(tasks, p.RowTasks))
     work += 10 * sum(
         member.width for tasks in rows for stage in tasks.stages for member in (stage.root, *stage.members)
@@ -76,15 +78,15 @@ def default_schedule(program: Program, l2_bytes: int, cores: int, tokens: int) -
     return schedule
 
 
-def _is_routed(program: Program, operand: Packed) -> bool:
+def _is_routed(program: Program, operand: PackedOperand) -> bool:
     return program.readers(operand)[0].stage.matmuls[0].route is not None
 
 
-def _least_unroll(form: Form) -> int:
+def _least_unroll(form: MatMulForm) -> int:
     return Int8.SPAN // 4 if form.short_sums else max(1, form.stored.run // form.operand.terms)
 
 
-def fits_registers(program: Program, form: Form, rows: int, vectors: int) -> bool:
+def fits_registers(program: Program, form: MatMulForm, rows: int, vectors: int) -> bool:
     """Whether a tile's sums and one row of weights fit in registers."""
     target = program.target
     available = 32 if target.lanes == 16 or target.machine == "aarch64" else 16
@@ -92,7 +94,7 @@ def fits_registers(program: Program, form: Form, rows: int, vectors: int) -> boo
     return rows * vectors + vectors + 1 + spare <= available
 
 
-def _default_tile(program: Program, form: Form, tokens: int) -> tuple[int, int]:
+def _default_tile(program: Program, form: MatMulForm, tokens: int) -> tuple[int, int]:
     if form.amx:
         return AMX_ROWS, AMX_VECTORS
     target = program.target
@@ -110,7 +112,7 @@ def _default_tile(program: Program, form: Form, tokens: int) -> tuple[int, int]:
     return min(tokens, rows), vectors
 
 
-def _default_knobs(program: Program, operand: Packed, l2_bytes: int, tokens: int) -> Knobs:
+def _default_knobs(program: Program, operand: PackedOperand, l2_bytes: int, tokens: int) -> Knobs:
     form, lanes, routed = operand.form, program.target.lanes, _is_routed(program, operand)
     tile_rows, vectors = _default_tile(program, form, tokens)
     # Weights must arrive faster than they are used. With one AMX product each, that takes more tokens.
@@ -141,7 +143,7 @@ def _default_knobs(program: Program, operand: Packed, l2_bytes: int, tokens: int
     )
 
 
-def limits(program: Program, operand: Packed) -> dict[str, Sequence[int]]:
+def limits(program: Program, operand: PackedOperand) -> dict[str, Sequence[int]]:
     """The values with which the generated code stays inside its memory."""
     form = operand.form
     strips = math.gcd(*(tasks.matrix.strips * tasks.matrix.members for tasks in program.readers(operand)))
@@ -166,7 +168,7 @@ def limits(program: Program, operand: Packed) -> dict[str, Sequence[int]]:
     }
 
 
-def is_sound(program: Program, schedule: Schedule, operands: Sequence[Packed]) -> bool:
+def is_valid(program: Program, schedule: Schedule, operands: Sequence[PackedOperand]) -> bool:
     """Whether it can run, as far as `operands` go. That rules out a tile that would spill its sums."""
     if not (1 <= schedule["threads"] <= ALL_THREADS and 1 <= schedule["chunk_tokens"] <= program.capacity):
         return False
@@ -181,13 +183,15 @@ def is_sound(program: Program, schedule: Schedule, operands: Sequence[Packed]) -
     return True
 
 
-def words(program: Program, schedule: Schedule, tile_at: Callable[[Form, Shape], int]) -> list[int]:
+def encode(
+    program: Program, schedule: Schedule, tile_at: Callable[[MatMulForm, TileShape], int]
+) -> list[int]:
     """As the generated code reads it."""
     row = [schedule["threads"], schedule["chunk_tokens"]]
     for operand in program.operands:
         knobs, unit = knobs_of(schedule, operand), 1
         for tasks in program.readers(operand):
-            sink = next(s.homes[tasks.stage.writes] for s in program.sections if tasks in s.products)
+            sink = next(s.buffers[tasks.stage.writes] for s in program.sections if tasks in s.matmul_tasks)
             span = p.span_of(sink, program.target.lanes) // program.target.lanes * tasks.matrix.members
             # Skipping zeros needs wider units, which would share many tokens' work less evenly.
             skips = tasks.skips_zeros and knobs.tile_rows == 1

@@ -25,7 +25,7 @@ from ffncc.ir.record import from_record, placeholder_weights, to_record
 from ffncc.ir.walk import walk
 from ffncc.support.errors import UnsupportedError
 from ffncc.support.integers import round_up
-from ffncc_backends.tvm.stages import Device, Stage, plan_stages
+from ffncc_backends.tvm.stages import OperandLayouts, Stage, plan_stages
 
 # The dtypes of tensors, with their sizes. A kernel knows one by its place here.
 DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -246,7 +246,7 @@ class Plan:
         for port, output in enumerate(graph.outputs, len(graph.inputs)):
             self._wanted.setdefault(graph.expansion[output], {})[port] = self.ports[port]
 
-        stages = plan_stages(graph, Device(lambda group: self._operand(group)[1], lambda _: True))
+        stages = plan_stages(graph, OperandLayouts(lambda group: self._operand(group)[1], lambda _: True))
         later = [step for stage in reversed(stages) if (step := self._step(stage))][::-1]
         copies = [
             Formula(node, {node: port}, (out,))

@@ -34,7 +34,7 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     when,
 )
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
-from ffncc_backends.tvm.cpu.forms import AMX_HALF, AMX_VECTORS, Form, Shape
+from ffncc_backends.tvm.cpu.forms import AMX_HALF, AMX_VECTORS, MatMulForm, TileShape
 
 # A core gets half as much again from memory through four streams as through one, so a strip is two.
 _STREAMS = 4
@@ -65,7 +65,7 @@ def _move(name: str, register: int, base: Expr, offset: Expr, stride: Expr) -> N
     instruction(f"x86.{name}", T.int8(register), pointer(base, offset), i64(stride))
 
 
-def emit_amx_tile(target: Target, form: Form, shape: Shape) -> Module:
+def emit_amx_tile(target: Target, form: MatMulForm, shape: TileShape) -> Module:
     module = Module()
     emitter = _AmxTile(Vectors(module, target), form, shape)
     for halves in (1, 2):
@@ -101,7 +101,7 @@ class _Prefetcher:
 
 
 class _AmxTile:
-    def __init__(self, v: Vectors, form: Form, shape: Shape) -> None:
+    def __init__(self, v: Vectors, form: MatMulForm, shape: TileShape) -> None:
         self.v, self.module, self.form, self.shape = v, v.module, form, shape
         self.chunk_bytes = form.chunk_bytes(v.lanes)  # of one strip
         self.staged_bytes = form.weight_pieces * AMX_VECTORS * _TILE_BYTES  # of one chunk

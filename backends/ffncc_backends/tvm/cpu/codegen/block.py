@@ -5,10 +5,9 @@ from ffncc.runtime.abi import WORD, BlockField
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu import program as p
 from ffncc_backends.tvm.cpu.codegen import amx_tile
-from ffncc_backends.tvm.cpu.codegen.frame import Frame
-from ffncc_backends.tvm.cpu.codegen.product import Product
+from ffncc_backends.tvm.cpu.codegen.context import TaskContext
+from ffncc_backends.tvm.cpu.codegen.matmul import MatMulLoops
 from ffncc_backends.tvm.cpu.codegen.routing import sort_by_expert
-from ffncc_backends.tvm.cpu.codegen.sinks import run_row_stage
 from ffncc_backends.tvm.cpu.codegen.threads import Threads
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
@@ -26,9 +25,10 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     steps,
     when,
 )
+from ffncc_backends.tvm.cpu.codegen.writes import run_row_stage
 from ffncc_backends.tvm.cpu.forms import AMX_HALF
 from ffncc_backends.tvm.cpu.lower import lower
-from ffncc_backends.tvm.cpu.program import Job, Knob, Program, Section, Setting
+from ffncc_backends.tvm.cpu.program import JobField, Knob, Program, RangeSetting, Section
 
 _MOST_ROWS_IN_A_TASK = 16
 _EVENED_TILES = 4  # So few tiles are made equally high: 8 tokens go as 4 + 4 and not 6 + 2.
@@ -47,30 +47,30 @@ def emit_record(target: Target, record: Record) -> Module:
     return module
 
 
-def _rows(frame: Frame, tasks: p.RowTasks) -> tuple[Expr, Expr]:
+def _rows(context: TaskContext, tasks: p.RowTasks) -> tuple[Expr, Expr]:
     """In all, and in one task."""
-    rows = frame.count * tasks.route.width if tasks.route else frame.count
-    return rows, minimum(ceil_div(rows, frame.setting(Setting.THREADS)), _MOST_ROWS_IN_A_TASK)
+    rows = context.count * tasks.route.width if tasks.route else context.count
+    return rows, minimum(ceil_div(rows, context.setting(RangeSetting.THREADS)), _MOST_ROWS_IN_A_TASK)
 
 
-def _task_count(frame: Frame, tasks: p.Tasks) -> Expr:
-    if isinstance(tasks, p.ProductTasks):
-        return Product(frame, tasks).count
-    return 1 if isinstance(tasks, p.SortTask) else ceil_div(*_rows(frame, tasks))
+def _task_count(context: TaskContext, tasks: p.Tasks) -> Expr:
+    if isinstance(tasks, p.MatMulTasks):
+        return MatMulLoops(context, tasks).count
+    return 1 if isinstance(tasks, p.SortTask) else ceil_div(*_rows(context, tasks))
 
 
-def _run_task(frame: Frame, tasks: p.Tasks, task: Expr) -> None:
-    if isinstance(tasks, p.ProductTasks):
-        Product(frame, tasks).run(task)
+def _run_task(context: TaskContext, tasks: p.Tasks, task: Expr) -> None:
+    if isinstance(tasks, p.MatMulTasks):
+        MatMulLoops(context, tasks).run(task)
     elif isinstance(tasks, p.SortTask):
-        sort_by_expert(frame, tasks.route)
+        sort_by_expert(context, tasks.route)
     else:
-        rows, each = _rows(frame, tasks)
+        rows, each = _rows(context, tasks)
         with steps(task * each, minimum((task + 1) * each, rows), 1) as index:
-            row = frame.row(tasks.route, index)
+            row = context.row(tasks.route, index)
             for stage in tasks.stages:
                 with loop(1):  # A scope, which keeps TIR's nesting shallow.
-                    run_row_stage(frame, stage, row)
+                    run_row_stage(context, stage, row)
 
 
 def _define_section(module: Module, program: Program, section: Section, threads: Threads, name: str) -> None:
@@ -80,39 +80,43 @@ def _define_section(module: Module, program: Program, section: Section, threads:
     ]
     for function, tasks in (pair for phase in numbered for pair in phase):
         with module.function(function, 5) as [job, own, first, count, task]:
-            _run_task(Frame(module, program, section, job, own, first, count), tasks, task)
+            _run_task(TaskContext(module, program, section, job, own, first, count), tasks, task)
     with module.function(name, 2) as [job, own]:
-        tokens = module.word(job, Job.TOKENS)
-        chunk = even_share(tokens, module.word(job, Job.SETTINGS + Setting.CHUNK_TOKENS), 1)
-        ticket, start, earlier = Variable(module.atomic("add", job, Job.CLAIMED, 1)), Variable(0), Variable(0)
+        tokens = module.word(job, JobField.TOKENS)
+        chunk = even_share(tokens, module.word(job, JobField.SETTINGS + RangeSetting.CHUNK_TOKENS), 1)
+        ticket, start, earlier = (
+            Variable(module.atomic("add", job, JobField.CLAIMED, 1)),
+            Variable(0),
+            Variable(0),
+        )
         with steps(0, tokens, chunk) as first:
-            frame = Frame(module, program, section, job, own, first, minimum(chunk, tokens - first))
+            context = TaskContext(module, program, section, job, own, first, minimum(chunk, tokens - first))
             for phase in numbered:
                 earlier.set(start.get())
                 for function, tasks in phase:
                     with loop(1):
-                        stop = let(start.get() + _task_count(frame, tasks))
+                        stop = let(start.get() + _task_count(context, tasks))
                         with T.While(ticket.get() < stop):
-                            threads.wait_for(job, Job.FINISHED, earlier.get())
-                            call(function, job, own, first, frame.count, ticket.get() - start.get())
-                            module.atomic("add", job, Job.FINISHED, 1)
-                            ticket.set(module.atomic("add", job, Job.CLAIMED, 1))
+                            threads.wait_for(job, JobField.FINISHED, earlier.get())
+                            call(function, job, own, first, context.count, ticket.get() - start.get())
+                            module.atomic("add", job, JobField.FINISHED, 1)
+                            ticket.set(module.atomic("add", job, JobField.CLAIMED, 1))
                         start.set(stop)
 
 
 def _define_work(module: Module, program: Program, threads: Threads) -> None:
     amx = any(operand.form.amx for operand in program.operands)
     with module.function("ffncc_work", 1) as [job]:
-        seat = module.atomic("add", job, Job.JOINED, 1)
+        seat = module.atomic("add", job, JobField.JOINED, 1)
         # A borrowed team may be larger than the scratch memory has room for.
-        with when(seat < module.word(job, Job.SETTINGS + Setting.THREADS)):
+        with when(seat < module.word(job, JobField.SETTINGS + RangeSetting.THREADS)):
             own = let(job + program.shared_scratch + seat * program.thread_scratch)
             spare = let(own + (p.SUMS_BYTES + p.STAGING_BYTES))
             with threads.default_floating_point(spare):
                 if amx:
-                    amx_tile.configure(module, spare, module.word(job, Job.TOKENS))
+                    amx_tile.configure(module, spare, module.word(job, JobField.TOKENS))
                 for number in range(len(program.sections)):
-                    with when(equal(module.word(job, Job.SECTION), number)):
+                    with when(equal(module.word(job, JobField.SECTION), number)):
                         call(f"section{number}", job, own)
                 if amx:
                     amx_tile.release()
@@ -120,19 +124,25 @@ def _define_work(module: Module, program: Program, threads: Threads) -> None:
 
 def _define_launch(module: Module, program: Program, threads: Threads) -> None:
     with module.function("launch", 4) as [job, section, tokens, most_threads]:
-        block, words = module.word(job, Job.BLOCK), p.settings_words(len(program.operands))
+        block, words = module.word(job, JobField.BLOCK), p.settings_words(len(program.operands))
         which = sum(select(tokens > most, 1, 0) for most in p.TOKEN_RANGES[:-1])
-        settings = let(job + Job.SETTINGS * WORD)
+        settings = let(job + JobField.SETTINGS * WORD)
         with loop(words) as word:
             module.set_word(settings, word, module.word(block, which * words + word + BlockField.SETTINGS))
-        count = minimum(module.word(settings, Setting.THREADS), most_threads)
-        module.set_word(settings, Setting.THREADS, count)
+        count = minimum(module.word(settings, RangeSetting.THREADS), most_threads)
+        module.set_word(settings, RangeSetting.THREADS, count)
         for operand in program.operands:
             at = p.settings_words(operand.number) + Knob.TILE_ROWS
             rows = module.word(settings, at)
             with when(tokens < (AMX_HALF if operand.form.amx else rows * _EVENED_TILES)):
                 module.set_word(settings, at, even_share(tokens, rows, 1))
-        fields = {Job.SECTION: section, Job.TOKENS: tokens, Job.JOINED: 0, Job.CLAIMED: 0, Job.FINISHED: 0}
+        fields = {
+            JobField.SECTION: section,
+            JobField.TOKENS: tokens,
+            JobField.JOINED: 0,
+            JobField.CLAIMED: 0,
+            JobField.FINISHED: 0,
+        }
         for index, value in fields.items():
             module.set_word(job, index, value)
         work, borrowed = (
@@ -148,12 +158,12 @@ def _define_launch(module: Module, program: Program, threads: Threads) -> None:
 def _define_run(module: Module, program: Program) -> None:
     guarded = len(program.sections) > 1
     with module.function("ffncc_run", 5) as [block, ports, tokens, threads, job]:
-        module.set_word(job, Job.BLOCK, block)
-        module.set_word(job, Job.PORTS, ports)
+        module.set_word(job, JobField.BLOCK, block)
+        module.set_word(job, JobField.PORTS, ports)
         batch = p.GUARDED_TOKENS if guarded else tokens
         with steps(0, tokens, batch) as first:
             count = minimum(batch, tokens - first)
-            module.set_word(job, Job.FIRST, first)
+            module.set_word(job, JobField.FIRST, first)
             call("launch", job, 0, count, threads)
             if guarded:
                 risky = Variable(0)

@@ -8,20 +8,20 @@ from ffncc.ir.numbers import LEAST_STEP, Int8, Int16
 from ffncc.ir.rotation import LEAST_SIZE
 from ffncc.runtime.abi import LINE
 from ffncc.support.integers import round_up
-from ffncc_backends.tvm.cpu.codegen.frame import Frame, Row
+from ffncc_backends.tvm.cpu.codegen.context import RowIndex, TaskContext
 from ffncc_backends.tvm.cpu.codegen.rows import RowValues
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, div, intrinsic, let, steps
 from ffncc_backends.tvm.cpu.codegen.vectors import ROUNDER, Vectors
-from ffncc_backends.tvm.cpu.program import Packed
+from ffncc_backends.tvm.cpu.program import PackedOperand
 from ffncc_backends.tvm.stages import Stage
 
 
-def pack_integers(frame: Frame, stage: Stage, sink: Packed, row: Row) -> None:
+def pack_integers(context: TaskContext, stage: Stage, sink: PackedOperand, row: RowIndex) -> None:
     assert isinstance(stage.root, ir.Quantize)
-    v, module, buffer = frame.vectors, frame.module, let(frame.spare)
+    v, module, buffer = context.vectors, context.module, let(context.spare)
     rotation = stage.root.x if isinstance(stage.root.x, ir.Rotate) else None
     source, size = (rotation.x, rotation.size) if rotation else (stage.root.x, 1)
-    values = RowValues(frame, stage, row, v.lanes)
+    values = RowValues(context, stage, row, v.lanes)
     filled, width = round_up(source.width, v.lanes), round_up(sink.depth, LEAST_SIZE)
 
     with steps(0, filled, v.lanes) as column:
@@ -41,8 +41,8 @@ def pack_integers(frame: Frame, stage: Stage, sink: Packed, row: Row) -> None:
 
     step, squares = _measure(v, sink, width, run_at)
     index = row.index(stage.root.route)
-    total = _round(frame, sink, index, buffer, v.splat(let(T.float32(1) / step)))
-    header = frame.header_address(sink, index)
+    total = _round(context, sink, index, buffer, v.splat(let(T.float32(1) / step)))
+    header = context.header_address(sink, index)
     for place, field in enumerate((step, total * T.int32(-sink.form.zero), squares)):
         module.store(field, header, 4 * place)
 
@@ -79,7 +79,9 @@ def _tree(parts: list[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
     return parts[0]
 
 
-def _measure(v: Vectors, sink: Packed, width: int, run_at: Callable[[Expr], list[Expr]]) -> tuple[Expr, Expr]:
+def _measure(
+    v: Vectors, sink: PackedOperand, width: int, run_at: Callable[[Expr], list[Expr]]
+) -> tuple[Expr, Expr]:
     """The row's step, as its number's `input_steps` defines it, and its sum of squares."""
     bytewise = isinstance(sink.form.operand, Int8)
     total, pair, lane = (Variable(v.constant(0)) for _ in range(3))
@@ -104,10 +106,10 @@ def _measure(v: Vectors, sink: Packed, width: int, run_at: Callable[[Expr], list
     return let(step + T.Mul(energy, T.float32(0))), energy
 
 
-def _round(frame: Frame, sink: Packed, index: Expr, buffer: Expr, inverse: Expr) -> Expr:
+def _round(context: TaskContext, sink: PackedOperand, index: Expr, buffer: Expr, inverse: Expr) -> Expr:
     """Writes the integers, and gives their sum where the form needs that."""
-    v, module, form = frame.vectors, frame.module, sink.form
-    lines, total = frame.lines(sink, index), Variable(v.integer(0))
+    v, module, form = context.vectors, context.module, sink.form
+    lines, total = context.lines(sink, index), Variable(v.integer(0))
     terms, bits = 32 * 8 // form.operand.bits, form.operand.bits  # in half a line
     with steps(0, sink.depth, form.chunk) as column:
         line = let(lines.first + div(column, form.chunk) * lines.stride)

@@ -7,7 +7,7 @@ from ffncc.ir.activations import LOG2_E, activate
 from ffncc.ir.routing import NORMALIZE_EPS
 from ffncc.runtime.abi import LINE, WORD
 from ffncc.support.integers import round_up
-from ffncc_backends.tvm.cpu.codegen.frame import Frame
+from ffncc_backends.tvm.cpu.codegen.context import TaskContext
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     T,
@@ -21,7 +21,7 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     steps,
     when,
 )
-from ffncc_backends.tvm.cpu.program import Knob, Rows
+from ffncc_backends.tvm.cpu.program import Knob, RowBuffer
 
 # A merit that is NaN counts as this: below any real one, and above one that is already taken.
 _WORST_MERIT = -1e30
@@ -30,8 +30,8 @@ _WORST_MERIT = -1e30
 class _Floats:
     """A float32 array in a thread's own scratch."""
 
-    def __init__(self, frame: Frame, address: Expr) -> None:
-        self.module, self.address = frame.module, let(address)
+    def __init__(self, context: TaskContext, address: Expr) -> None:
+        self.module, self.address = context.module, let(address)
 
     def __getitem__(self, index: Expr) -> Expr:
         return self.module.load("float32", self.address, index * 4)
@@ -50,12 +50,12 @@ class _Floats:
         return let(best.get()), let(where.get())
 
 
-def choose_experts(frame: Frame, route: Route, token: Expr) -> None:
-    module, rule, tables = frame.module, route.rule, frame.section.tables[route]
+def choose_experts(context: TaskContext, route: Route, token: Expr) -> None:
+    module, rule, tables = context.module, route.rule, context.section.tables[route]
     size = round_up(4 * route.experts, LINE)
-    scores, merits, copy, group_merits = (_Floats(frame, frame.spare + i * size) for i in range(4))
-    _score(frame, route, token, scores)
-    bias = _Floats(frame, frame.vector_address(route.bias)) if route.bias else None
+    scores, merits, copy, group_merits = (_Floats(context, context.spare + i * size) for i in range(4))
+    _score(context, route, token, scores)
+    bias = _Floats(context, context.vector_address(route.bias)) if route.bias else None
     with loop(route.experts) as expert:
         merit = scores[expert] + bias[expert] if bias else scores[expert]
         merits[expert] = copy[expert] = let(T.Max(merit, T.float32(_WORST_MERIT)))
@@ -76,11 +76,11 @@ def choose_experts(frame: Frame, route: Route, token: Expr) -> None:
         ):
             merits[group * members + member] = T.float32(-math.inf)
 
-    shares = _Floats(frame, frame.job + tables.shares + token * (4 * rule.top_k))
+    shares = _Floats(context, context.job + tables.shares + token * (4 * rule.top_k))
     total = Variable(T.float32(0))
     with loop(rule.top_k) as choice:
         _, expert = merits.take_best(i64(0), route.experts)
-        module.set_word(frame.job + tables.experts, token * rule.top_k + choice, expert)
+        module.set_word(context.job + tables.experts, token * rule.top_k + choice, expert)
         shares[choice] = scores[expert]
         total.add(scores[expert])
     divisor = total.get() + T.float32(NORMALIZE_EPS) if rule.normalize else T.float32(1)
@@ -88,11 +88,11 @@ def choose_experts(frame: Frame, route: Route, token: Expr) -> None:
         shares[choice] = shares[choice] / divisor * T.float32(rule.scale)
 
 
-def _score(frame: Frame, route: Route, token: Expr, scores: _Floats) -> None:
-    v, experts = frame.vectors, route.experts
-    home = frame.section.homes[route.logits]
-    assert isinstance(home, Rows)
-    logits = _Floats(frame, frame.row_address(home, token))
+def _score(context: TaskContext, route: Route, token: Expr, scores: _Floats) -> None:
+    v, experts = context.vectors, route.experts
+    buffer = context.section.buffers[route.logits]
+    assert isinstance(buffer, RowBuffer)
+    logits = _Floats(context, context.row_address(buffer, token))
     softmax = route.rule.score == "softmax"
     largest = Variable(logits[0])
     if softmax:
@@ -112,19 +112,23 @@ def _score(frame: Frame, route: Route, token: Expr, scores: _Floats) -> None:
             scores[expert] = scores[expert] / total.get()
 
 
-def expert_block_rows(frame: Frame, route: Route) -> Expr:
+def expert_block_rows(context: TaskContext, route: Route) -> Expr:
     """The most rows of one expert that one task takes."""
-    lead = frame.section.lead(route)
-    return even_share(frame.count, frame.knob(lead, Knob.BLOCK_ROWS), 1) if lead else frame.count
+    lead = context.section.first_operand(route)
+    return even_share(context.count, context.knob(lead, Knob.BLOCK_ROWS), 1) if lead else context.count
 
 
-def sort_by_expert(frame: Frame, route: Route) -> None:
+def sort_by_expert(context: TaskContext, route: Route) -> None:
     """A counting sort. Each expert's slots are cut into blocks of rows."""
-    module, tables = frame.module, frame.section.tables[route]
+    module, tables = context.module, context.section.tables[route]
     chosen, slots, blocks = (
-        let(frame.job + table) for table in (tables.experts, tables.slots, tables.blocks)
+        let(context.job + table) for table in (tables.experts, tables.slots, tables.blocks)
     )
-    cursors, pairs, most = let(frame.spare), let(frame.count * route.width), expert_block_rows(frame, route)
+    cursors, pairs, most = (
+        let(context.spare),
+        let(context.count * route.width),
+        expert_block_rows(context, route),
+    )
 
     def advance(pair: Expr) -> Expr:
         expert = module.word(chosen, pair)

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from ffncc import ir
 from ffncc.ir.activations import activate
 from ffncc.ir.fused import members_of
-from ffncc.ir.numbers import Pair
+from ffncc.ir.numbers import Bfloat16Pair
 from ffncc.ir.walk import walk
 from ffncc.support.integers import ceil_div
-from ffncc_backends.tvm.cpu.codegen.frame import Frame, Row
+from ffncc_backends.tvm.cpu.codegen.context import RowIndex, TaskContext
 from ffncc_backends.tvm.cpu.codegen.scalars import compute_scalar
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, intrinsic, let, loop, minimum, steps
-from ffncc_backends.tvm.cpu.program import Rows
+from ffncc_backends.tvm.cpu.program import RowBuffer
 from ffncc_backends.tvm.stages import Stage
 
-Product = Callable[[ir.MatMul, Expr], Expr]
+ProductReader = Callable[[ir.MatMul, Expr], Expr]
 
 _CHAINS, _SHORT_EXPRESSION = (
     4,
@@ -30,21 +30,26 @@ class RowValues:
     """
 
     def __init__(
-        self, frame: Frame, stage: Stage, row: Row, span: int, product: Product | None = None
+        self,
+        context: TaskContext,
+        stage: Stage,
+        row: RowIndex,
+        span: int,
+        product: ProductReader | None = None,
     ) -> None:
-        self.frame, self.stage, self.row, self.span, self.product = frame, stage, row, span, product
-        self.vectors, homes = frame.vectors, frame.section.homes
-        self._homes = {
-            value: home
+        self.context, self.stage, self.row, self.span, self.product = context, stage, row, span, product
+        self.vectors, buffers = context.vectors, context.section.buffers
+        self._buffers = {
+            value: buffer
             for value in stage.reads
-            if isinstance(value, ir.Node) and isinstance(home := homes.get(value), Rows)
+            if isinstance(value, ir.Node) and isinstance(buffer := buffers.get(value), RowBuffer)
         }
         inside = set(stage.members)
         self._outside = {source for node in inside for source in node.inputs if source not in inside}
         combined = {member.x for member in stage.members if isinstance(member, ir.Combine)}
         self._addresses = {
-            node: frame.row_address(home, row.index(node.route))
-            for node, home in self._homes.items()
+            node: context.row_address(buffer, row.index(node.route))
+            for node, buffer in self._buffers.items()
             if node not in combined
         }
         # Where one number stands for a whole row, it is read once.
@@ -59,7 +64,7 @@ class RowValues:
                 known[source] = self.stored(source, column)
             return known[source]
 
-        if node in self._homes:
+        if node in self._buffers:
             return value(node)
         root = members_of(node)[-1]
         for member in walk(root, self._outside):
@@ -86,18 +91,18 @@ class RowValues:
 
     def stored(self, node: ir.Node, column: Expr, first: int = 0, width: int = 0) -> Expr:
         """From the home of `node`, or of its `width` channels from `first`."""
-        return self._load(self._addresses[node] + 4 * first, column, width or node.width, self._homes[node])
+        return self._load(self._addresses[node] + 4 * first, column, width or node.width, self._buffers[node])
 
-    def _load(self, address: Expr, column: Expr, width: int, home: Rows | None = None) -> Expr:
+    def _load(self, address: Expr, column: Expr, width: int, buffer: RowBuffer | None = None) -> Expr:
         if width == 1:
-            return self.vectors.splat(self.frame.module.load("float32", address))
+            return self.vectors.splat(self.context.module.load("float32", address))
         ragged = bool(
-            home and home.home == "port" and width % self.span
+            buffer and buffer.memory == "port" and width % self.span
         )  # Only the caller's rows are not padded.
         return self.vectors.load_row(address, column, width, ragged)
 
     def _vector(self, weight: ir.Weight, node: ir.Node, column: Expr) -> Expr:
-        start = self.frame.vector_address(weight)
+        start = self.context.vector_address(weight)
         return self._load(
             start + self.row.expert * (4 * node.width) if node.route else start, column, node.width
         )
@@ -165,23 +170,27 @@ class RowValues:
         if node.format.kind == "float16":
             return let(T.Cast(v.floats, T.Cast(f"float16x{v.lanes}", x)))
         high = v.nearest_bfloat16(x)
-        return let(high + v.nearest_bfloat16(x - high)) if isinstance(node.format.number, Pair) else high
+        return (
+            let(high + v.nearest_bfloat16(x - high)) if isinstance(node.format.number, Bfloat16Pair) else high
+        )
 
     def _gather(self, node: ir.Slice, column: Expr) -> Expr:
         start = self._addresses[node.x] + 4 * node.start
         channels = (minimum(column + lane, node.width - 1) for lane in range(self.vectors.lanes))
-        values = [self.frame.module.load("float32", start, channel * (4 * node.step)) for channel in channels]
+        values = [
+            self.context.module.load("float32", start, channel * (4 * node.step)) for channel in channels
+        ]
         return self.vectors.joined(values)
 
     def _combine(self, node: ir.Combine, column: Expr) -> Expr:
-        v, frame, route = self.vectors, self.frame, node.choice
-        tables = frame.section.tables[route]
+        v, context, route = self.vectors, self.context, node.choice
+        tables = context.section.tables[route]
         total = Variable(v.constant(0))
         with loop(route.width) as choice:
             pair = let(self.row.token * route.width + choice)
-            share = frame.module.load("float32", frame.job + tables.shares, pair * 4)
-            address = frame.row_address(
-                self._homes[node.x], frame.module.word(frame.job + tables.slots, pair)
+            share = context.module.load("float32", context.job + tables.shares, pair * 4)
+            address = context.row_address(
+                self._buffers[node.x], context.module.word(context.job + tables.slots, pair)
             )
             share = v.splat(share * share if node.squares else share)
             total.set(v.fma(share, self._load(address, column, node.width), total.get()))

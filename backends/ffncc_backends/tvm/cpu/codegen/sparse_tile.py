@@ -6,19 +6,19 @@ A zero term leaves a sum as it was, so skipping it, and its weights' cache lines
 from ffncc_backends.tvm.cpu.codegen.tile import Tile, add_sums, keeping, prefetch, widened_weights
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, div, let, loop, minimum, mod, select, steps
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
-from ffncc_backends.tvm.cpu.forms import Form
+from ffncc_backends.tvm.cpu.forms import MatMulForm
 
 # Scattered lines come from memory at about a third of the rate of streamed ones.
 _SPARSE_ENOUGH = 3
 _TERMS_AHEAD = 12
 
 
-def _input(v: Vectors, form: Form, tile: Tile, term: Expr) -> Expr:
+def _input(v: Vectors, form: MatMulForm, tile: Tile, term: Expr) -> Expr:
     at = div(term, form.chunk) * tile.line_stride + mod(term, form.chunk) * 4
     return v.module.load("float32", tile.inputs, at)
 
 
-def list_terms(v: Vectors, form: Form, tile: Tile, terms: Expr) -> Expr:
+def list_terms(v: Vectors, form: MatMulForm, tile: Tile, terms: Expr) -> Expr:
     """Writes the numbers of the terms that are not 0, and gives their count; -1 if they are too many."""
     count, total = Variable(0), let(tile.chunks * form.chunk)
     with loop(total) as term:
@@ -28,7 +28,7 @@ def list_terms(v: Vectors, form: Form, tile: Tile, terms: Expr) -> Expr:
     return select(count.get() * _SPARSE_ENOUGH < total, count.get(), -1)
 
 
-def multiply_listed(v: Vectors, form: Form, strips: int, tile: Tile, terms: Expr, count: Expr) -> None:
+def multiply_listed(v: Vectors, form: MatMulForm, strips: int, tile: Tile, terms: Expr, count: Expr) -> None:
     module, term_bytes = v.module, v.lanes * form.stored.word_bytes
     sources = [let(tile.weights + tile.strip_bytes * strip) for strip in range(strips)]
     place, term = Variable(0), Variable(module.word(terms, 0))

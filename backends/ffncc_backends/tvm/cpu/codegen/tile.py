@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ffncc.ir.numbers import Narrow, Number
+from ffncc.ir.numbers import NumberType, SubByteInteger
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, instruction, let, pointer, when
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
 
@@ -39,7 +39,7 @@ def prefetch(base: Expr, offset: Expr, locality: int = INTO_L2) -> None:
     instruction("prefetch", pointer(base, offset), T.int32(0), T.int32(locality), T.int32(1))
 
 
-def widened_weights(v: Vectors, stored: Number, strip: Expr, offset: Expr, term: int) -> Expr:
+def widened_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, term: int) -> Expr:
     """One term's weights as float32. `term` counts from the run at byte `offset` in the strip."""
     if stored.run == 1:
         at = offset + term * v.lanes * stored.word_bytes
@@ -49,9 +49,9 @@ def widened_weights(v: Vectors, stored: Number, strip: Expr, offset: Expr, term:
     return v.from_bits(lanes & v.integer(-(1 << 16)) if term % 2 else lanes << v.integer(16))
 
 
-def integer_weights(v: Vectors, stored: Number, strip: Expr, offset: Expr, word: int) -> Expr:
+def integer_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, word: int) -> Expr:
     """One lane's worth of terms as the instruction takes them. `word` counts from the run at `offset`."""
-    if not isinstance(stored, Narrow):
+    if not isinstance(stored, SubByteInteger):
         return v.module.load(v.ints, strip, offset + word * v.bytes)
 
     def bits(place: int, shift: int, mask: int) -> Expr:

@@ -32,7 +32,7 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     when,
 )
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
-from ffncc_backends.tvm.cpu.forms import Form, Shape
+from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
 
 _WORDS_IN_A_CHUNK = LINE // 4
 _WORDS_IN_A_SPAN = Int8.SPAN // 4
@@ -41,14 +41,14 @@ _WORDS_IN_A_SPAN = Int8.SPAN // 4
 _ROWS_WORTH_STAGING = 24
 
 
-def emit_vector_tile(target: Target, form: Form, shape: Shape) -> Module:
+def emit_vector_tile(target: Target, form: MatMulForm, shape: TileShape) -> Module:
     module = Module()
     _VectorTile(Vectors(module, target), form, shape).define()
     return module
 
 
 class _VectorTile:
-    def __init__(self, v: Vectors, form: Form, shape: Shape) -> None:
+    def __init__(self, v: Vectors, form: MatMulForm, shape: TileShape) -> None:
         self.v, self.module, self.form, self.shape = v, v.module, form, shape
         self.turns_in_a_chunk = _WORDS_IN_A_CHUNK // shape.unroll
         self.turn_bytes = form.chunk_bytes(v.lanes) // self.turns_in_a_chunk  # of one strip

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from ffncc import ir
 from ffncc.runtime.abi import WORD, BlockField
-from ffncc_backends.tvm.cpu.codegen.frame import Frame, Row
+from ffncc_backends.tvm.cpu.codegen.context import RowIndex, TaskContext
 from ffncc_backends.tvm.cpu.codegen.routing import expert_block_rows
-from ffncc_backends.tvm.cpu.codegen.sinks import write_columns
 from ffncc_backends.tvm.cpu.codegen.sparse_tile import list_terms, multiply_listed
 from ffncc_backends.tvm.cpu.codegen.tile import Tile
 from ffncc_backends.tvm.cpu.codegen.tir import (
@@ -29,15 +28,16 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     steps,
     when,
 )
+from ffncc_backends.tvm.cpu.codegen.writes import write_columns
 from ffncc_backends.tvm.cpu.forms import AMX_ROWS
 from ffncc_backends.tvm.cpu.program import (
     MAX_BLOCK_DEPTH,
     STRIPS_MULTIPLE,
     SUMS_BYTES,
     Knob,
+    MatMulTasks,
     Order,
-    ProductTasks,
-    Setting,
+    RangeSetting,
 )
 
 
@@ -51,31 +51,31 @@ class _Task(NamedTuple):
     stop: Expr
 
 
-class Product:
+class MatMulLoops:
     """A task is a block of rows by a run of strips."""
 
-    def __init__(self, frame: Frame, tasks: ProductTasks) -> None:
-        self.frame, self.tasks, self.source, self.matrix = frame, tasks, tasks.source, tasks.matrix
+    def __init__(self, context: TaskContext, tasks: MatMulTasks) -> None:
+        self.context, self.tasks, self.source, self.matrix = context, tasks, tasks.source, tasks.matrix
         self.route, self.strips = tasks.stage.matmuls[0].route, self.matrix.strips * self.matrix.members
         self.tile_rows, self.unit = self._knob(Knob.TILE_ROWS), self._knob(Knob.UNIT)
         self.units = ceil_div(self.strips, self.unit)
-        wanted = let(frame.setting(Setting.THREADS) * self._knob(Knob.TASKS_PER_THREAD))
+        wanted = let(context.setting(RangeSetting.THREADS) * self._knob(Knob.TASKS_PER_THREAD))
         if self.route:  # The most that sorting can make: the count must not depend on the data.
-            self.block_rows, pairs = expert_block_rows(frame, self.route), frame.count * self.route.width
+            self.block_rows, pairs = expert_block_rows(context, self.route), context.count * self.route.width
             row_blocks = minimum(minimum(pairs, self.route.experts) + div(pairs, self.block_rows), pairs)
         else:  # With more threads than units, they share out the rows too.
-            most = minimum(self._knob(Knob.BLOCK_ROWS), ceil_div(frame.count, ceil_div(wanted, self.units)))
-            self.block_rows = even_share(frame.count, most, self.tile_rows)
-            row_blocks = ceil_div(frame.count, self.block_rows)
-        fitting = div(SUMS_BYTES // frame.vectors.bytes, self.unit * (self.block_rows + AMX_ROWS))
+            most = minimum(self._knob(Knob.BLOCK_ROWS), ceil_div(context.count, ceil_div(wanted, self.units)))
+            self.block_rows = even_share(context.count, most, self.tile_rows)
+            row_blocks = ceil_div(context.count, self.block_rows)
+        fitting = div(SUMS_BYTES // context.vectors.bytes, self.unit * (self.block_rows + AMX_ROWS))
         self.runs = minimum(maximum(ceil_div(wanted, row_blocks), ceil_div(self.units, fitting)), self.units)
         self.count = let(row_blocks * self.runs)
 
     def _knob(self, knob: Knob) -> Expr:
-        return self.frame.knob(self.source, knob)
+        return self.context.knob(self.source, knob)
 
     def run(self, task: Expr) -> None:
-        frame = self.frame
+        context = self.context
         block, run = div(task, self.runs), mod(task, self.runs)
         # The longer runs come first, so that threads which claim them in turn end together.
         least, longer = div(self.units, self.runs), mod(self.units, self.runs)
@@ -83,27 +83,27 @@ class Product:
         strips = [minimum(each * self.unit, self.strips) for each in units]
         if not self.route:
             first = let(block * self.block_rows)
-            self._multiply(_Task(0, first, minimum(self.block_rows, frame.count - first), *strips))
+            self._multiply(_Task(0, first, minimum(self.block_rows, context.count - first), *strips))
             return
-        table = frame.job + frame.section.tables[self.route].blocks
-        with when(block < frame.module.word(table, 0)):
-            expert, first, rows = (frame.module.word(table + WORD, block * 3 + field) for field in range(3))
+        table = context.job + context.section.tables[self.route].blocks
+        with when(block < context.module.word(table, 0)):
+            expert, first, rows = (context.module.word(table + WORD, block * 3 + field) for field in range(3))
             self._multiply(_Task(expert, first, rows, *strips))
 
     def _multiply(self, task: _Task) -> None:
-        frame, source, form = self.frame, self.source, self.source.form
+        context, source, form = self.context, self.source, self.source.form
         tiles, band_strips = ceil_div(task.rows, self.tile_rows), self._knob(Knob.BAND)
         # Blocks keep the inputs of many tiles in cache. For few tiles, whole strips stream better.
         whole = MAX_BLOCK_DEPTH if form.amx or self.tasks.skips_zeros else max(source.depth, form.chunk)
         depth = select(tiles > 2, self._knob(Knob.BLOCK_DEPTH), whole)
         block_chunks = even_share(source.chunks, div(depth, form.chunk), max(1, form.group // form.chunk))
         # When the sum is one block, a band's sums are finished at once, and the next band takes their place.
-        kept_bytes = select(block_chunks < source.chunks, tiles * self.tile_rows * frame.vectors.bytes, 0)
+        kept_bytes = select(block_chunks < source.chunks, tiles * self.tile_rows * context.vectors.bytes, 0)
         with steps(0, source.chunks, block_chunks) as chunk:
             chunks, listed = minimum(block_chunks, source.chunks - chunk), Variable(-1)
             with steps(task.start, task.stop, band_strips) as band:
                 strips = minimum(band_strips, task.stop - band)
-                sums = let(frame.sums + (band - task.start) * kept_bytes)
+                sums = let(context.sums + (band - task.start) * kept_bytes)
                 tile = self._first_tile(task, band, strips, chunk, chunks, sums, tiles)
                 if self.tasks.skips_zeros:
                     self._multiply_sparsely(task, band, strips, tile, listed)
@@ -111,13 +111,15 @@ class Product:
                     self._multiply_band(task, band, strips, tile)
                 with when(chunk + chunks >= source.chunks), loop(task.rows) as row:
                     index = let(task.first + row)
-                    place = Row(None, index, task.expert) if self.route else Row(index)
+                    place = RowIndex(None, index, task.expert) if self.route else RowIndex(index)
                     self._finish(task, place, let(sums + row * tile.sums_row_bytes), band, strips)
 
     def _weights(self, task: _Task, strip: Expr, chunk: Expr) -> Expr:
         matrix = self.matrix
         start = (
-            self.frame.weights_of(matrix) + matrix.offset + chunk * self.source.form.chunk_bytes(matrix.lanes)
+            self.context.weights_of(matrix)
+            + matrix.offset
+            + chunk * self.source.form.chunk_bytes(matrix.lanes)
         )
         return let(start + (strip + task.expert * self.strips) * matrix.strip_bytes)
 
@@ -125,8 +127,8 @@ class Product:
         self, task: _Task, band: Expr, strips: Expr, chunk: Expr, chunks: Expr, sums: Expr, tiles: Expr
     ) -> Tile:
         """Its `ahead` is where the next band starts."""
-        frame, source, vectors = self.frame, self.source, self._knob(Knob.TILE_VECTORS)
-        lines, last = frame.lines(source, task.first), let(band + strips >= task.stop)
+        context, source, vectors = self.context, self.source, self._knob(Knob.TILE_VECTORS)
+        lines, last = context.lines(source, task.first), let(band + strips >= task.stop)
         deeper = select(T.And(last, chunk + chunks < source.chunks), chunks, 0)
         return Tile(
             inputs=let(lines.first + chunk * source.form.input_pieces * lines.stride),
@@ -135,8 +137,8 @@ class Product:
             weights=self._weights(task, band, chunk),
             strip_bytes=self.matrix.strip_bytes,
             sums=sums,
-            sums_row_bytes=let(ceil_div(strips, vectors) * vectors * frame.vectors.bytes),
-            sums_strip_bytes=frame.vectors.bytes,
+            sums_row_bytes=let(ceil_div(strips, vectors) * vectors * context.vectors.bytes),
+            sums_strip_bytes=context.vectors.bytes,
             chunks=chunks,
             resume=chunk,
             ahead=self._weights(
@@ -146,13 +148,13 @@ class Product:
             index=0,
             tiles=tiles,
             in_turn=0,
-            staging=frame.staging,
-            spare=frame.spare,
+            staging=context.staging,
+            spare=context.spare,
         )
 
     def _multiply_band(self, task: _Task, band: Expr, strips: Expr, first: Tile) -> None:
-        frame, order, vectors = self.frame, self._knob(Knob.ORDER), self._knob(Knob.TILE_VECTORS)
-        code = let(frame.module.word(frame.block, BlockField.WORK) + self._knob(Knob.TILE))
+        context, order, vectors = self.context, self._knob(Knob.ORDER), self._knob(Knob.TILE_VECTORS)
+        code = let(context.module.word(context.block, BlockField.WORK) + self._knob(Knob.TILE))
         panels, by_panel = ceil_div(strips, vectors), let(equal(order, Order.PANELS))
         apart = select(equal(order, Order.STREAMS), panels, 1)  # a tile's strips
         step = select(equal(order, Order.STREAMS), 1, vectors)  # from one panel's first strip to the next's
@@ -176,11 +178,11 @@ class Product:
                 index=index,
                 in_turn=select(by_panel, 1, 0),
             )
-            frame.module.call_address(code, *tile)
+            context.module.call_address(code, *tile)
 
     def _multiply_sparsely(self, task: _Task, band: Expr, strips: Expr, tile: Tile, listed: Variable) -> None:
         """For a lone token. The first band lists its terms in the staging area, which it does not use."""
-        v, form = self.frame.vectors, self.source.form
+        v, form = self.context.vectors, self.source.form
         fits = T.And(equal(task.rows, 1), equal(mod(self.unit, STRIPS_MULTIPLE), 0))
         with when(T.And(fits, equal(band, task.start))):
             listed.set(list_terms(v, form, tile, tile.staging))
@@ -190,15 +192,15 @@ class Product:
             )
             multiply_listed(v, form, STRIPS_MULTIPLE, panel, tile.staging, listed.get())
 
-    def _finish(self, task: _Task, row: Row, sums: Expr, band: Expr, strips: Expr) -> None:
-        frame, matrix, form, v = self.frame, self.matrix, self.source.form, self.frame.vectors
-        matmuls, load = self.tasks.stage.matmuls, frame.module.load
+    def _finish(self, task: _Task, row: RowIndex, sums: Expr, band: Expr, strips: Expr) -> None:
+        context, matrix, form, v = self.context, self.matrix, self.source.form, self.context.vectors
+        matmuls, load = self.tasks.stage.matmuls, context.module.load
         origin = let(sums - band * v.bytes)
         if form.integer:
-            header = frame.header_address(self.source, row.index(self.route))
+            header = context.header_address(self.source, row.index(self.route))
             step, correction = v.splat(load("float32", header)), v.splat(load("int32", header, 4))
             scales = let(
-                frame.weights_of(matrix) + matrix.scales_offset + task.expert * (self.strips * v.bytes)
+                context.weights_of(matrix) + matrix.scales_offset + task.expert * (self.strips * v.bytes)
             )
 
         def product(matmul: ir.MatMul, column: Expr) -> Expr:
@@ -210,4 +212,4 @@ class Product:
             return T.Cast(v.floats, total) * step * load(v.floats, scales, at)
 
         start, stop = (div(strip * v.lanes, len(matmuls)) for strip in (band, band + strips))
-        write_columns(frame, self.tasks.stage, row, start, stop, product)
+        write_columns(context, self.tasks.stage, row, start, stop, product)

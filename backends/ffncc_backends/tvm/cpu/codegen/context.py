@@ -9,11 +9,19 @@ from ffncc.runtime.abi import BlockField
 from ffncc_backends.tvm.cpu import program as p
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, div, let, mod, select
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
-from ffncc_backends.tvm.cpu.program import Job, Knob, Packed, Program, Rows, Section, Setting
+from ffncc_backends.tvm.cpu.program import (
+    JobField,
+    Knob,
+    PackedOperand,
+    Program,
+    RangeSetting,
+    RowBuffer,
+    Section,
+)
 
 
 @dataclass(frozen=True)
-class Row:
+class RowIndex:
     """A row of a stage's value. `token` counts within the chunk; the others are for dispatched values."""
 
     token: Expr
@@ -24,14 +32,14 @@ class Row:
         return self.slot if route else self.token
 
 
-class Lines(NamedTuple):
+class LineLayout(NamedTuple):
     """Where an operand's row has its first line, and how far apart its lines are."""
 
     first: Expr
     stride: Expr
 
 
-class Frame:
+class TaskContext:
     """`job` is also the start of the shared scratch. The chunk is `count` tokens from `first`."""
 
     def __init__(
@@ -49,14 +57,14 @@ class Frame:
         self.vectors = Vectors(module, program.target)
         self.sums, self.staging = own, own + p.SUMS_BYTES
         self.spare = own + (p.SUMS_BYTES + p.STAGING_BYTES)
-        self.block = module.word(job, Job.BLOCK)
+        self.block = module.word(job, JobField.BLOCK)
         self.weights = module.word(self.block, BlockField.WEIGHTS)
 
-    def setting(self, setting: Setting) -> Expr:
-        return self.module.word(self.job, Job.SETTINGS + setting)
+    def setting(self, setting: RangeSetting) -> Expr:
+        return self.module.word(self.job, JobField.SETTINGS + setting)
 
-    def knob(self, operand: Packed, knob: Knob) -> Expr:
-        return self.module.word(self.job, Job.SETTINGS + p.settings_words(operand.number) + knob)
+    def knob(self, operand: PackedOperand, knob: Knob) -> Expr:
+        return self.module.word(self.job, JobField.SETTINGS + p.settings_words(operand.number) + knob)
 
     def weights_of(self, place: Place) -> Expr:
         return self.module.word(self.block, BlockField.COLD_WEIGHTS) if place.cold else self.weights
@@ -64,34 +72,36 @@ class Frame:
     def vector_address(self, weight: Weight) -> Expr:
         return self.weights + self.program.vectors[weight].offset
 
-    def row_address(self, rows: Rows, index: Expr) -> Expr:
+    def row_address(self, rows: RowBuffer, index: Expr) -> Expr:
         module = self.module
-        match rows.home:
+        match rows.memory:
             case "scratch":
                 return let(self.job + rows.offset + index * rows.stride)
-            case "own":
+            case "thread":
                 return self.spare + (self.program.spare_bytes + rows.offset)
             case "risk":
                 return let(self.job + self.program.risks_offset + (self.first + index) * rows.stride)
         token = self.first + index
         if self.section.redoes:
             token = module.word(self.job + self.program.list_offset, token)
-        array = module.word(module.word(self.job, Job.PORTS), rows.offset)
-        return let(array + (module.word(self.job, Job.FIRST) + token) * rows.stride)
+        array = module.word(module.word(self.job, JobField.PORTS), rows.offset)
+        return let(array + (module.word(self.job, JobField.FIRST) + token) * rows.stride)
 
-    def lines(self, operand: Packed, index: Expr) -> Lines:
+    def lines(self, operand: PackedOperand, index: Expr) -> LineLayout:
         line, start = operand.form.line_bytes, self.job + operand.offset
         together = select(self.knob(operand, Knob.PACKED) > 0, self.knob(operand, Knob.TILE_ROWS), 1)
         inside = mod(index, together)
-        return Lines(let(start + (index - inside) * operand.row_bytes + inside * line), let(together * line))
+        return LineLayout(
+            let(start + (index - inside) * operand.row_bytes + inside * line), let(together * line)
+        )
 
-    def header_address(self, operand: Packed, index: Expr) -> Expr:
+    def header_address(self, operand: PackedOperand, index: Expr) -> Expr:
         return let(self.job + operand.headers_offset + index * p.HEADER_BYTES)
 
-    def row(self, route: Route | None, index: Expr) -> Row:
+    def row(self, route: Route | None, index: Expr) -> RowIndex:
         """Dispatched rows are numbered by token, then by choice."""
         if route is None:
-            return Row(index)
+            return RowIndex(index)
         tables = self.section.tables[route]
         slot, expert = (self.module.word(self.job + table, index) for table in (tables.slots, tables.experts))
-        return Row(div(index, route.width), slot, expert)
+        return RowIndex(div(index, route.width), slot, expert)
