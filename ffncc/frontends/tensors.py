@@ -53,19 +53,19 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Stack(Tensor):
+class ExpertStack(Tensor):
     """One tensor for each expert. Reading some of the experts leaves the others untouched."""
 
     parts: Sequence[Tensor]
 
     @staticmethod
-    def join(name: str, parts: Sequence[Tensor]) -> "Stack":
+    def join(name: str, parts: Sequence[Tensor]) -> "ExpertStack":
         first = parts[0]
         for part in parts:
             if part.shape != first.shape:
                 raise ShapeError(f"{part.name} has shape {part.shape}, but {first.name} has {first.shape}")
         dtype = first.dtype if all(part.dtype == first.dtype for part in parts) else np.dtype(np.float32)
-        stack: Stack = Stack(name, (len(parts), *first.shape), dtype, lambda: stack.read(), parts)
+        stack: ExpertStack = ExpertStack(name, (len(parts), *first.shape), dtype, lambda: stack.read(), parts)
         return stack
 
     def read(self, region: Region = ()) -> Array:
@@ -74,8 +74,8 @@ class Stack(Tensor):
             row[...] = part.read(region[1:])
         return values
 
-    def viewed(self, view: View) -> "Stack":
-        return Stack.join(self.name, [part.viewed(view) for part in self.parts])
+    def viewed(self, view: View) -> "ExpertStack":
+        return ExpertStack.join(self.name, [part.viewed(view) for part in self.parts])
 
 
 def _check_entries(values: Any) -> None:

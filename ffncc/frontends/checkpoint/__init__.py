@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, read without torch and one layer at a time."""
+"""The reader of Hugging Face checkpoints. It needs no PyTorch, and reads one layer at a time."""
 
 import re
 from dataclasses import replace
@@ -18,21 +18,22 @@ from ffncc.frontends.checkpoint.files import (
     protect_checkpoint,
     read_mapping,
 )
-from ffncc.frontends.checkpoint.quantized import Decoder, quantization
-from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe, Stored, find_stacks
-from ffncc.frontends.checkpoint.store import Store
-from ffncc.frontends.tensors import Stack, Tensor
+from ffncc.frontends.checkpoint.quantized import Dequantizer, quantization
+from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe, StoredWeight, find_stacks
+from ffncc.frontends.checkpoint.tensor_index import TensorIndex
+from ffncc.frontends.tensors import ExpertStack, Tensor
 from ffncc.frontends.wording import blaming, suggest
 from ffncc.ir import Graph
 from ffncc.support.errors import InputError, UnsupportedError
 
 # Calibrated ranges for rounding activations, which ffncc leaves exact.
-_HARMLESS = (".input_scale", "activation_scale", ".qscale_act")
+_IGNORED_SUFFIXES = (".input_scale", "activation_scale", ".qscale_act")
 
 
 class Checkpoint:
+    """A Hugging Face model's config and tensors. `source` is a folder as a Path, or a hub id."""
+
     def __init__(self, source: Path | str, revision: str | None = None) -> None:
-        """`source` is a folder as a Path, or a hub id."""
         self.name = str(source)
         with blaming(self.name):
             files = _files(source, revision)
@@ -50,14 +51,14 @@ class Checkpoint:
                 raise UnsupportedError(
                     "has an adapter, which changes its weights; merge it and save the model"
                 )
-        self.store = Store(files, self.config)
+        self.index = TensorIndex(files, self.config)
 
     @cached_property
     def stacks(self) -> dict[str, ModelStack]:
-        """Those that were saved: a T5 encoder has a whole T5's config."""
+        """The stacks whose tensors were saved. A T5 encoder has a whole T5's config."""
         stacks = self._declared
         with blaming(self.name):
-            if len(stacks) == 1 or self.config["model_type"] in WRAPPERS or not self.store.has_contents:
+            if len(stacks) == 1 or self.config["model_type"] in WRAPPERS or not self.index.lists_names:
                 return stacks
             return {name: stack for name, stack in stacks.items() if self._layers_on_disk(stack)} or stacks
 
@@ -78,12 +79,12 @@ class Checkpoint:
         return Blueprint(self._title(chosen, layer), spec, tensors)
 
     def outlines(self, stack: str) -> list[Graph]:
-        """Each layer's graph without its numbers, from the config alone where that gives every size."""
+        """Builds each layer's graph with zeros for weights, from the config alone if it has every size."""
         with blaming(self.name):
             chosen, outlines = self._choose_stack(stack), []
             for layer in range(self._depth(chosen)):
                 recipe = chosen.recipe(layer)
-                tensors = _unread(recipe) or self._tensors(chosen, layer)
+                tensors = _placeholders(recipe) or self._tensors(chosen, layer)
                 outlines.append(Blueprint(self._title(chosen, layer), recipe.spec, tensors).outline)
         return outlines
 
@@ -102,17 +103,17 @@ class Checkpoint:
         return stack
 
     def _find(self, stack: ModelStack, path: str) -> set[tuple[str, ...]]:
-        """Each prefix under which the pattern `path` lies as whole path parts, with its groups."""
+        """Searches tensor names for the pattern `path`, and returns each match's prefix and groups."""
         tower = rf"(?:model\.)*{stack.prefix}\." if stack.prefix else ""
         pattern = re.compile(rf"({tower}(?:[^.]+\.)*?){path}(?:\.|$)")
-        return {match.groups() for name in self.store.places if (match := pattern.match(name))}
+        return {match.groups() for name in self.index.places if (match := pattern.match(name))}
 
     def _layers_on_disk(self, stack: ModelStack) -> set[str]:
         paths = (r"(\d+)".join(map(re.escape, each.layers.path.split("{layer}"))) for each in stack.namings)
         return {layer for path in paths for _, layer in self._find(stack, path)}
 
     def _locate(self, stack: ModelStack, layer: int) -> tuple[Recipe, str]:
-        """The naming that the block was saved in, and the start of its names, which a head lengthens."""
+        """Finds which naming the block was saved in, and the prefix of its tensors' names."""
         found, modules = {}, []
         for recipe in (each.recipe(layer) for each in stack.namings):
             # Any one matrix tells the namings apart, so that a missing one can be named later.
@@ -140,37 +141,43 @@ class Checkpoint:
 
     def _tensors(self, stack: ModelStack, layer: int) -> dict[str, Tensor]:
         recipe, prefix = self._locate(stack, layer)
-        decoder = Decoder(self.store, {**stack.config, **self.config})
+        dequantizer = Dequantizer(self.index, {**stack.config, **self.config})
 
-        def find(stored: Stored) -> Tensor:
+        def find(stored: StoredWeight) -> Tensor:
             name = prefix + stored.name
             if "{expert}" not in stored.name:
-                tensor = decoder.weight(name)
+                tensor = dequantizer.weight(name)
                 return replace(tensor.viewed(stored.view), name=stored.label(tensor.name))
             router = find(recipe.weights["w_router"])
             count = router.shape[0] if router.shape else 1
-            parts = [decoder.weight(prefix + stored.name.format(expert=expert)) for expert in range(count)]
-            return Stack.join(name.replace("{expert}", "*"), parts)
+            parts = [
+                dequantizer.weight(prefix + stored.name.format(expert=expert)) for expert in range(count)
+            ]
+            return ExpertStack.join(name.replace("{expert}", "*"), parts)
 
         tensors = {key: find(stored) for key, stored in recipe.weights.items()}
-        # A tensor beside those of the block is a scale, an adapter or a bias that the config disowns.
-        modules = tuple({prefix + _owner(stored.name) for stored in recipe.weights.values()})
-        for name in self.store.places:
-            if name.startswith(modules) and name not in decoder.used and not name.endswith(_HARMLESS):
+        # A tensor beside those of the block is a scale, an adapter or a bias that the config turns off.
+        modules = tuple({prefix + _parent_module(stored.name) for stored in recipe.weights.values()})
+        for name in self.index.places:
+            if (
+                name.startswith(modules)
+                and name not in dequantizer.used
+                and not name.endswith(_IGNORED_SUFFIXES)
+            ):
                 raise UnsupportedError(
                     f"has the tensor {name!r}, which a {stack.model_type} block with this config does not use"
                 )
         return tensors
 
 
-def _unread(recipe: Recipe) -> dict[str, Tensor] | None:
+def _placeholders(recipe: Recipe) -> dict[str, Tensor] | None:
     sizes, axes = layout.stated_sizes(recipe.spec), layout.weight_axes(recipe.spec)
     if any(axis not in sizes for key in recipe.weights for axis in axes[key]):
         return None
     return {key: Tensor.zeros(key, tuple(sizes[axis] for axis in axes[key])) for key in recipe.weights}
 
 
-def _owner(name: str) -> str:
+def _parent_module(name: str) -> str:
     """The module that a tensor belongs to, with its dot: mlp.fc1.weight gives `mlp.`."""
     return name.partition(".")[0] + "."
 

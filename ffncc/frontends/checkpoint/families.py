@@ -1,4 +1,4 @@
-"""Every model_type that loads, as data. Defaults are those of transformers' config classes."""
+"""The table of supported model types. Defaults are those of transformers' config classes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,10 +6,10 @@ from dataclasses import replace
 from ffncc.frontends.checkpoint.family import (
     STACKED_EXPERTS,
     Config,
-    Experts,
+    ConfigKey,
+    ExpertColumns,
     Family,
-    Layers,
-    Setting,
+    StackColumns,
     Tower,
     When,
 )
@@ -30,25 +30,25 @@ def _t5_defaults(projection: str, config: Config) -> Config:
 
 def _qwen_is_sparse(config: Config, layer: int) -> bool:
     return layer not in (config.get("mlp_only_layers") or ()) and not (
-        (layer + 1) % Setting("decoder_sparse_step", 1).read(config)
+        (layer + 1) % ConfigKey("decoder_sparse_step", 1).read(config)
     )
 
 
 BERT = Family(
-    stacks={"encoder": Layers("encoder.layer.{layer}")},
+    stacks={"encoder": StackColumns("encoder.layer.{layer}")},
     form="post",
     norm="layer",
-    activation=Setting("hidden_act", "gelu"),
-    eps=Setting("layer_norm_eps", 1e-12),
+    activation=ConfigKey("hidden_act", "gelu"),
+    eps=ConfigKey("layer_norm_eps", 1e-12),
     matrices=("intermediate.dense", "output.dense"),
     norms=("output.LayerNorm",),
 )
 GPT2 = Family(
-    stacks={"decoder": Layers("h.{layer}", "n_layer", "n_inner")},
+    stacks={"decoder": StackColumns("h.{layer}", "n_layer", "n_inner")},
     form="pre",
     norm="layer",
-    activation=Setting("activation_function", "gelu_new"),
-    eps=Setting("layer_norm_epsilon", 1e-5),
+    activation=ConfigKey("activation_function", "gelu_new"),
+    eps=ConfigKey("layer_norm_epsilon", 1e-5),
     matrices=("mlp.c_fc", "mlp.c_proj"),
     norms=("ln_2",),
     d_model="n_embd",
@@ -56,26 +56,26 @@ GPT2 = Family(
 )
 BART = Family(
     stacks={
-        side: Layers(f"{side}.layers.{{layer}}", f"{side}_layers", f"{side}_ffn_dim")
+        side: StackColumns(f"{side}.layers.{{layer}}", f"{side}_layers", f"{side}_ffn_dim")
         for side in ("encoder", "decoder")
     },
     form="post",
     norm="layer",
-    activation=Setting("activation_function", "gelu"),
-    eps=Setting(None, 1e-5),
+    activation=ConfigKey("activation_function", "gelu"),
+    eps=ConfigKey(None, 1e-5),
     matrices=("fc1", "fc2"),
     norms=("final_layer_norm",),
     d_model="d_model",
 )
 T5 = Family(
     stacks={
-        "encoder": Layers("encoder.block.{layer}.layer.1", "num_layers", "d_ff"),
-        "decoder": Layers("decoder.block.{layer}.layer.2", "num_decoder_layers", "d_ff"),
+        "encoder": StackColumns("encoder.block.{layer}.layer.1", "num_layers", "d_ff"),
+        "decoder": StackColumns("decoder.block.{layer}.layer.2", "num_decoder_layers", "d_ff"),
     },
     form="pre",
     norm="rms",
-    activation=Setting("dense_act_fn"),
-    eps=Setting("layer_norm_epsilon", 1e-6),
+    activation=ConfigKey("dense_act_fn"),
+    eps=ConfigKey("layer_norm_epsilon", 1e-6),
     matrices=("DenseReluDense.wi", "DenseReluDense.wo"),
     norms=("layer_norm",),
     bias=False,
@@ -88,30 +88,32 @@ T5 = Family(
     derived=lambda config: _t5_defaults("relu", config),
 )
 CLIP = Family(
-    stacks={"encoder": Layers("encoder.layers.{layer}")},
+    stacks={"encoder": StackColumns("encoder.layers.{layer}")},
     form="pre",
     norm="layer",
-    activation=Setting("hidden_act", "quick_gelu"),
-    eps=Setting("layer_norm_eps", 1e-5),
+    activation=ConfigKey("hidden_act", "quick_gelu"),
+    eps=ConfigKey("layer_norm_eps", 1e-5),
     matrices=("mlp.fc1", "mlp.fc2"),
     norms=("layer_norm2",),
 )
-SIGLIP = CLIP.but(activation=Setting("hidden_act", "gelu_pytorch_tanh"), eps=Setting("layer_norm_eps", 1e-6))
+SIGLIP = CLIP.but(
+    activation=ConfigKey("hidden_act", "gelu_pytorch_tanh"), eps=ConfigKey("layer_norm_eps", 1e-6)
+)
 NEOX = Family(
-    stacks={"decoder": Layers("layers.{layer}")},
+    stacks={"decoder": StackColumns("layers.{layer}")},
     form="parallel",
     norm="layer",
-    activation=Setting("hidden_act", "gelu"),
-    eps=Setting("layer_norm_eps", 1e-5),
+    activation=ConfigKey("hidden_act", "gelu"),
+    eps=ConfigKey("layer_norm_eps", 1e-5),
     matrices=("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
     norms=("post_attention_layernorm",),
 )
 MISTRAL = Family(
-    stacks={"decoder": Layers("layers.{layer}")},
+    stacks={"decoder": StackColumns("layers.{layer}")},
     form="pre",
     norm="rms",
-    activation=Setting("hidden_act", "silu"),
-    eps=Setting("rms_norm_eps", 1e-6),
+    activation=ConfigKey("hidden_act", "silu"),
+    eps=ConfigKey("rms_norm_eps", 1e-6),
     matrices=_projections("mlp"),
     norms=("post_attention_layernorm",),
     bias=False,
@@ -119,87 +121,88 @@ MISTRAL = Family(
 GEMMA2 = MISTRAL.but(
     form="sandwich",
     norm="rms1",
-    activation=Setting("hidden_activation", "gelu_pytorch_tanh"),
+    activation=ConfigKey("hidden_activation", "gelu_pytorch_tanh"),
     norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
 )
 
 _MLP_BIAS = When("mlp_bias", True, {"bias": True})
-_SOFTMAX = {"score": Setting(None, "softmax"), "normalize": Setting(None, True)}
-_QWEN3_EXPERTS = Experts(
+_SOFTMAX = {"score": ConfigKey(None, "softmax"), "normalize": ConfigKey(None, True)}
+_QWEN3_EXPERTS = ExpertColumns(
     router="mlp.gate",
     matrices=_projections("mlp.experts.{expert}"),
     rule=_SOFTMAX
     | {
-        "count": Setting("num_experts"),
-        "top_k": Setting("num_experts_per_tok", 8),
-        "normalize": Setting("norm_topk_prob", False),
+        "count": ConfigKey("num_experts"),
+        "top_k": ConfigKey("num_experts_per_tok", 8),
+        "normalize": ConfigKey("norm_topk_prob", False),
     },
     d_ff="moe_intermediate_size",
     sparse=_qwen_is_sparse,
 )
 _DEEPSEEK2_RULE = _SOFTMAX | {
-    "count": Setting("n_routed_experts"),
-    "top_k": Setting("num_experts_per_tok"),
-    "normalize": Setting(None, False),
-    "scale": Setting("routed_scaling_factor", 1.0),
+    "count": ConfigKey("n_routed_experts"),
+    "top_k": ConfigKey("num_experts_per_tok"),
+    "normalize": ConfigKey(None, False),
+    "scale": ConfigKey("routed_scaling_factor", 1.0),
 }
 _DEEPSEEK2_EXPERTS = replace(
     _QWEN3_EXPERTS,
     rule=_DEEPSEEK2_RULE,
-    sparse=lambda config, layer: layer >= Setting("first_k_dense_replace", 0).read(config),
+    sparse=lambda config, layer: layer >= ConfigKey("first_k_dense_replace", 0).read(config),
     shared=_projections("mlp.shared_experts"),
     shared_d_ff=("n_shared_experts", "moe_intermediate_size"),
 )
 _DEEPSEEK2_GROUPED = replace(
     _DEEPSEEK2_EXPERTS,
-    rule=_DEEPSEEK2_RULE | {"groups": Setting("n_group"), "top_groups": Setting("topk_group")},
+    rule=_DEEPSEEK2_RULE | {"groups": ConfigKey("n_group"), "top_groups": ConfigKey("topk_group")},
 )
 
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet", "electra"), BERT),
     "albert": BERT.but(
         stacks={
-            "encoder": Layers(
-                "encoder.albert_layer_groups.{layer}.albert_layers.0", groups=Setting("num_hidden_groups", 1)
+            "encoder": StackColumns(
+                "encoder.albert_layer_groups.{layer}.albert_layers.0",
+                groups=ConfigKey("num_hidden_groups", 1),
             )
         },
-        activation=Setting("hidden_act", "gelu_new"),
+        activation=ConfigKey("hidden_act", "gelu_new"),
         matrices=("ffn", "ffn_output"),
         norms=("full_layer_layer_norm",),
         requires={"inner_group_num": (1,)},
         derived=lambda _config: {"num_hidden_layers": 12},
     ),
     "distilbert": BERT.but(
-        stacks={"encoder": Layers("transformer.layer.{layer}", "n_layers", "hidden_dim")},
-        activation=Setting("activation", "gelu"),
-        eps=Setting(None, 1e-12),
+        stacks={"encoder": StackColumns("transformer.layer.{layer}", "n_layers", "hidden_dim")},
+        activation=ConfigKey("activation", "gelu"),
+        eps=ConfigKey(None, 1e-12),
         matrices=("ffn.lin1", "ffn.lin2"),
         norms=("output_layer_norm",),
         d_model="dim",
     ),
     "openai-gpt": GPT2.but(
-        stacks={"decoder": Layers("h.{layer}", "n_layer", None)},
+        stacks={"decoder": StackColumns("h.{layer}", "n_layer", None)},
         form="post",
-        activation=Setting("afn", "gelu"),
+        activation=ConfigKey("afn", "gelu"),
         gelu_is_tanh=True,
     ),
     "gpt2": GPT2,
     "gpt_neo": GPT2.but(
-        stacks={"decoder": Layers("h.{layer}", "num_layers")}, d_model="hidden_size", transposed=False
+        stacks={"decoder": StackColumns("h.{layer}", "num_layers")}, d_model="hidden_size", transposed=False
     ),
     "gptj": GPT2.but(
         form="parallel", matrices=("mlp.fc_in", "mlp.fc_out"), norms=("ln_1",), transposed=False
     ),
     "gpt_neox": NEOX.but(variants=(When("use_parallel_residual", False, {"form": "pre"}),)),
     "phi": NEOX.but(
-        activation=Setting("hidden_act", "gelu_new"),
+        activation=ConfigKey("hidden_act", "gelu_new"),
         matrices=("mlp.fc1", "mlp.fc2"),
         norms=("input_layernorm",),
     ),
     "opt": BART.but(
-        stacks={"decoder": Layers("decoder.layers.{layer}", d_ff="ffn_dim")},
+        stacks={"decoder": StackColumns("decoder.layers.{layer}", d_ff="ffn_dim")},
         form="pre",
-        activation=Setting("activation_function", "relu"),
+        activation=ConfigKey("activation_function", "relu"),
         d_model="hidden_size",
         variants=(
             When("do_layer_norm_before", False, {"form": "post"}),
@@ -215,12 +218,12 @@ FAMILIES: dict[str, Family] = {
     "vit": BERT.but(
         form="pre",
         norms=("layernorm_after",),
-        in_memory={"stacks": {"encoder": Layers("layers.{layer}")}, "matrices": ("mlp.fc1", "mlp.fc2")},
+        in_memory={"stacks": {"encoder": StackColumns("layers.{layer}")}, "matrices": ("mlp.fc1", "mlp.fc2")},
     ),
     "dinov2": BERT.but(
-        stacks={"encoder": Layers("encoder.layer.{layer}", d_ff=None)},
+        stacks={"encoder": StackColumns("encoder.layer.{layer}", d_ff=None)},
         form="pre",
-        eps=Setting("layer_norm_eps", 1e-6),
+        eps=ConfigKey("layer_norm_eps", 1e-6),
         matrices=("mlp.fc1", "mlp.fc2"),
         norms=("norm2",),
         layer_scale="layer_scale2.lambda1",
@@ -229,7 +232,7 @@ FAMILIES: dict[str, Family] = {
                 "use_swiglu_ffn",
                 True,
                 {
-                    "activation": Setting(None, "silu"),
+                    "activation": ConfigKey(None, "silu"),
                     "matrices": ("mlp.weights_in", "mlp.weights_in", "mlp.weights_out"),
                     "in_memory": {"matrices": _projections("mlp")},
                 },
@@ -240,28 +243,28 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("siglip_text_model", "siglip_vision_model"), SIGLIP),
     "llama": MISTRAL.but(variants=(_MLP_BIAS,)),
     **dict.fromkeys(("mistral", "ministral", "qwen2", "qwen3"), MISTRAL),
-    "ministral3": MISTRAL.but(eps=Setting("rms_norm_eps", 1e-5)),
+    "ministral3": MISTRAL.but(eps=ConfigKey("rms_norm_eps", 1e-5)),
     "phi3": MISTRAL.but(
-        eps=Setting("rms_norm_eps", 1e-5),
+        eps=ConfigKey("rms_norm_eps", 1e-5),
         matrices=("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj"),
     ),
     "gemma": MISTRAL.but(
-        norm="rms1", activation=Setting("hidden_act", "gelu_pytorch_tanh"), gelu_is_tanh=True
+        norm="rms1", activation=ConfigKey("hidden_act", "gelu_pytorch_tanh"), gelu_is_tanh=True
     ),
     **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
     "mixtral": MISTRAL.but(
-        eps=Setting("rms_norm_eps", 1e-5),
-        experts=Experts(
+        eps=ConfigKey("rms_norm_eps", 1e-5),
+        experts=ExpertColumns(
             router="block_sparse_moe.gate",
             matrices=tuple(f"block_sparse_moe.experts.{{expert}}.{w}" for w in ("w1", "w3", "w2")),
             rule=_SOFTMAX
-            | {"count": Setting("num_local_experts"), "top_k": Setting("num_experts_per_tok", 2)},
+            | {"count": ConfigKey("num_local_experts"), "top_k": ConfigKey("num_experts_per_tok", 2)},
         ),
     ),
     "qwen2_moe": MISTRAL.but(
         experts=replace(
             _QWEN3_EXPERTS,
-            rule={**_QWEN3_EXPERTS.rule, "top_k": Setting("num_experts_per_tok", 4)},
+            rule={**_QWEN3_EXPERTS.rule, "top_k": ConfigKey("num_experts_per_tok", 4)},
             shared=_projections("mlp.shared_expert"),
             shared_d_ff=("shared_expert_intermediate_size",),
             shared_switch="mlp.shared_expert_gate",
@@ -279,33 +282,33 @@ FAMILIES: dict[str, Family] = {
         experts=replace(
             _DEEPSEEK2_EXPERTS,
             rule={
-                "count": Setting("n_routed_experts"),
-                "top_k": Setting("num_experts_per_tok", 8),
-                "score": Setting(None, "sigmoid"),
-                "normalize": Setting("norm_topk_prob", True),
-                "scale": Setting("routed_scaling_factor", 2.5),
-                "groups": Setting("n_group", 8),
-                "top_groups": Setting("topk_group", 4),
-                "group_top": Setting(None, 2),
+                "count": ConfigKey("n_routed_experts"),
+                "top_k": ConfigKey("num_experts_per_tok", 8),
+                "score": ConfigKey(None, "sigmoid"),
+                "normalize": ConfigKey("norm_topk_prob", True),
+                "scale": ConfigKey("routed_scaling_factor", 2.5),
+                "groups": ConfigKey("n_group", 8),
+                "top_groups": ConfigKey("topk_group", 4),
+                "group_top": ConfigKey(None, 2),
             },
-            sparse=lambda config, layer: layer >= Setting("first_k_dense_replace", 3).read(config),
+            sparse=lambda config, layer: layer >= ConfigKey("first_k_dense_replace", 3).read(config),
             choice_bias="mlp.gate.e_score_correction_bias",
         ),
         requires={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",)},
     ),
     "gpt_oss": MISTRAL.but(
-        activation=Setting(None, "quick_gelu"),
-        eps=Setting("rms_norm_eps", 1e-5),
-        slope=Setting("swiglu_alpha", 1.702),
-        limit=Setting("swiglu_limit", 7.0),
+        activation=ConfigKey(None, "quick_gelu"),
+        eps=ConfigKey("rms_norm_eps", 1e-5),
+        slope=ConfigKey("swiglu_alpha", 1.702),
+        limit=ConfigKey("swiglu_limit", 7.0),
         transposed=True,
         interleaved=True,
-        experts=Experts(
+        experts=ExpertColumns(
             router="mlp.router",
             matrices=STACKED_EXPERTS,
             bare_names=True,
             rule=_SOFTMAX
-            | {"count": Setting("num_local_experts"), "top_k": Setting("num_experts_per_tok", 4)},
+            | {"count": ConfigKey("num_local_experts"), "top_k": ConfigKey("num_experts_per_tok", 4)},
             bias=True,
         ),
     ),

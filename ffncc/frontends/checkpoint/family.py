@@ -10,8 +10,8 @@ STACKED_EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj", "mlp.
 
 
 @dataclass(frozen=True)
-class Setting:
-    """A key of config.json, and what holds without it. With no key, the family fixes the value."""
+class ConfigKey:
+    """A key of config.json, and its default. With no key, the family fixes the value."""
 
     key: str | None
     default: Any = None
@@ -24,24 +24,24 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Layers:
-    """A stack: the path of a layer's tensors, and the config keys of its depth and its d_ff."""
+class StackColumns:
+    """The columns for one stack of layers: a layer's path, and the config keys of depth and d_ff."""
 
     path: str
     count: str = "num_hidden_layers"
     d_ff: str | None = "intermediate_size"
-    groups: Setting | None = None  # ALBERT's layers share this many sets of weights.
+    groups: ConfigKey | None = None  # ALBERT's layers share this many sets of weights.
 
 
 @dataclass(frozen=True)
-class Experts:
-    """`rule` maps the spec's keys under `experts` to their settings. `sparse` says which layers route."""
+class ExpertColumns:
+    """The columns for a mixture of experts."""
 
     router: str
     matrices: tuple[str, ...]
-    rule: Mapping[str, Setting]
+    rule: Mapping[str, ConfigKey]  # by the spec's keys under `experts`
     d_ff: str = "intermediate_size"
-    sparse: Callable[[Config, int], bool] = lambda _config, _layer: True
+    sparse: Callable[[Config, int], bool] = lambda _config, _layer: True  # which layers have experts
     bias: bool = False  # of the router and the routed experts
     bare_names: bool = False  # A matrix is NAME and its bias NAME_bias, with no .weight or .bias.
     choice_bias: str | None = None
@@ -49,8 +49,8 @@ class Experts:
     shared_d_ff: tuple[str, ...] = ()  # config keys whose product it is
     shared_switch: str | None = None
 
-    def stacked(self) -> "Experts":
-        """As transformers 5 holds them: one tensor for all gates and ups, and one for all downs."""
+    def stacked(self) -> "ExpertColumns":
+        """Returns the columns for transformers 5's layout, with all experts stacked in two tensors."""
         if "{expert}" not in self.matrices[0]:
             return self
         return replace(self, router="mlp.gate", matrices=STACKED_EXPERTS, bare_names=True)
@@ -72,17 +72,17 @@ class When:
 
 @dataclass(frozen=True)
 class Family:
-    """Names are modules within a layer, as they are on disk.
+    """One row of the table: a model family's FFN sublayer, by its modules' names on disk.
 
     `matrices` is (up, down) or (gate, up, down); a gate and an up of one name are one tensor, gate first.
     `norms` has a second name for a sandwich.
     """
 
-    stacks: Mapping[str, Layers]
+    stacks: Mapping[str, StackColumns]
     form: Literal["pre", "post", "sandwich", "parallel"]
     norm: Literal["layer", "rms", "rms1"]  # rms1 multiplies by 1 + scale.
-    activation: Setting
-    eps: Setting
+    activation: ConfigKey
+    eps: ConfigKey
     matrices: tuple[str, ...]
     norms: tuple[str, ...]
     bias: bool = True
@@ -91,9 +91,9 @@ class Family:
     interleaved: bool = False  # A tensor that is both gate and up has them in turns, and not in halves.
     gelu_is_tanh: bool = False
     layer_scale: str | None = None
-    slope: Setting = Setting(None)
-    limit: Setting = Setting(None)
-    experts: Experts | None = None
+    slope: ConfigKey = ConfigKey(None)
+    limit: ConfigKey = ConfigKey(None)
+    experts: ExpertColumns | None = None
     # Columns that differ in transformers 5's memory, and so on disk after `save_original_format=False`.
     in_memory: Mapping[str, Any] = field(default_factory=dict)
     variants: tuple[When, ...] = ()
@@ -106,7 +106,7 @@ class Family:
 
 @dataclass(frozen=True)
 class Tower:
-    """A model inside another: its config's key, its model_type if that has none, and a part of its path."""
+    """A model inside another: its config's key, its default model_type, and its module's name."""
 
     config: str
     model_type: str | None

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from, and what to say when those that make a model are not there."""
+"""Access to a checkpoint's files, and the errors for missing ones."""
 
 import os
 import reprlib
@@ -39,13 +39,15 @@ class Files(Protocol):
         """The file on this machine, downloaded if need be."""
 
     def safetensors(self, name: str) -> Mapping[str, Tensor]:
-        """A file's tensors. Its numbers are fetched only when one is read."""
+        """A file's tensors. The file is fetched only when one is read."""
 
     def lacking(self, names: tuple[str, ...]) -> Error:
         """The error for having none of these files."""
 
 
 class Folder:
+    """A checkpoint in a local folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -86,12 +88,12 @@ def read_mapping(files: Files, name: str) -> dict[str, Any]:
 
 
 def protect_checkpoint(folder: Path) -> None:
-    """A model needs all of its files, though a block is read from only a few."""
+    """Keeps outputs from overwriting any of the model's files, even those that were not read."""
     protect(*(file for pattern in _SAVED_FILES for file in folder.glob(pattern)))
 
 
 def explain_lack(wanted: tuple[str, ...], present: Iterable[str]) -> Error | None:
-    """What is there in place of a model, if that is something known."""
+    """Returns an error that says what is there in place of a model, if that is recognised."""
     paths, lack = sorted(map(PurePosixPath, present)), f"has no {' or '.join(wanted)}"
 
     def listed(chosen: Iterable[PurePosixPath]) -> str:

@@ -1,4 +1,4 @@
-"""Stored tensors as the weights that they stand for: plain, FP8 or MXFP4."""
+"""Decodes stored tensors (plain, FP8 or MXFP4) into weights."""
 
 import math
 import reprlib
@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from ffncc.frontends.checkpoint.family import Config
-from ffncc.frontends.checkpoint.store import Store
-from ffncc.frontends.tensors import Stack, Tensor
+from ffncc.frontends.checkpoint.tensor_index import TensorIndex
+from ffncc.frontends.tensors import ExpertStack, Tensor
 from ffncc.ir import BFLOAT16, Array
 from ffncc.ir.precision import spread
 from ffncc.ir.weights import FLOAT_DTYPES
@@ -26,30 +26,30 @@ _SCALE_SUFFIXES = (".weight_scale", ".scale", ".qscale_weight")
 _MOST_AXES = 4  # MXFP4's blocks
 _MXFP4_BYTES = 16  # A block is 32 values of 4 bits.
 
-Block = tuple[int, int] | None
+BlockSize = tuple[int, int] | None
 
 
-class Decoder:
-    """Remembers the names that it has used, so that a tensor which nothing explains can be refused."""
+class Dequantizer:
+    """Reads weights by name, and records the tensors used so that leftovers can be refused."""
 
-    def __init__(self, store: Store, config: Config) -> None:
-        self.store, self.used = store, set[str]()
+    def __init__(self, index: TensorIndex, config: Config) -> None:
+        self.index, self.used = index, set[str]()
         self.method, self.block = quantization(config)
 
     def weight(self, name: str) -> Tensor:
-        if self.method == "mxfp4" and f"{name}_blocks" in self.store:
+        if self.method == "mxfp4" and f"{name}_blocks" in self.index:
             return _mxfp4(name, self._take(f"{name}_blocks"), self._take(f"{name}_scales"))
         for suffix, old in _OLD_SUFFIXES.items():
             if (
-                name not in self.store
+                name not in self.index
                 and name.endswith(suffix)
-                and name.removesuffix(suffix) + old in self.store
+                and name.removesuffix(suffix) + old in self.index
             ):
                 name = name.removesuffix(suffix) + old
         tensor = self._take(name)
         if self.method == "fp8" and tensor.dtype in _FP8:
             names = [f"{name}_scale_inv", *(name.removesuffix(".weight") + end for end in _SCALE_SUFFIXES)]
-            scales = self._take(next(filter(self.store.__contains__, names), names[0]))
+            scales = self._take(next(filter(self.index.__contains__, names), names[0]))
             return _fp8(tensor, scales, self.block)
         if tensor.dtype not in _FLOATS:
             raise UnsupportedError(
@@ -59,13 +59,13 @@ class Decoder:
 
     def _take(self, name: str) -> Tensor:
         self.used.add(name)
-        tensor = self.store[name]
+        tensor = self.index[name]
         if len(tensor.shape) > _MOST_AXES or 0 in tensor.shape:
             raise ShapeError(f"{name} has shape {reprlib.repr(tensor.shape)}, which no weight has")
         return tensor
 
 
-def quantization(config: Config) -> tuple[str | None, Block]:
+def quantization(config: Config) -> tuple[str | None, BlockSize]:
     """The method, and FP8's block size if it has one. Refuses the methods that cannot be decoded exactly."""
     settings = config.get("quantization_config")
     if settings is None:
@@ -87,7 +87,7 @@ def quantization(config: Config) -> tuple[str | None, Block]:
             )
 
 
-def _fp8(values: Tensor, scales: Tensor, block: Block) -> Tensor:
+def _fp8(values: Tensor, scales: Tensor, block: BlockSize) -> Tensor:
     if scales.dtype not in (*_FLOATS, ml_dtypes.float8_e8m0fnu, np.uint8):
         raise InputError(f"{scales.name} holds {scales.dtype.name}; expected floating-point scales")
     if len(values.shape) == 3 and scales.shape[:1] == values.shape[:1]:  # stacked experts
@@ -99,7 +99,7 @@ def _fp8(values: Tensor, scales: Tensor, block: Block) -> Tensor:
         parts = [
             [each.viewed(itemgetter((e, ...))) for each in (values, scales)] for e in range(values.shape[0])
         ]
-        return Stack.join(values.name, [_fp8(matrix, grid, block) for matrix, grid in parts])
+        return ExpertStack.join(values.name, [_fp8(matrix, grid, block) for matrix, grid in parts])
     grid = (1, 1) if math.prod(scales.shape) == 1 else scales.shape
     rows, columns = _block_size(values.shape, grid, block) or (0, 0)
     if not rows:
@@ -119,7 +119,7 @@ def _fp8(values: Tensor, scales: Tensor, block: Block) -> Tensor:
     return replace(values, dtype=np.dtype(np.float32), whole=decode)
 
 
-def _block_size(shape: tuple[int, ...], grid: tuple[int, ...], block: Block) -> Block:
+def _block_size(shape: tuple[int, ...], grid: tuple[int, ...], block: BlockSize) -> BlockSize:
     """The part of a matrix that one scale covers, if the grid of scales fits it."""
     if len(shape) != 2 or len(grid) != 2:
         return None
@@ -132,7 +132,7 @@ def _block_size(shape: tuple[int, ...], grid: tuple[int, ...], block: Block) -> 
 
 
 def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Tensor:
-    """As (experts, in, out), like the same tensor unquantized. bfloat16 holds every value exactly."""
+    """Decodes MXFP4 into the unquantized layout, (experts, in, out). bfloat16 holds it exactly."""
     if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MXFP4_BYTES):
         raise ShapeError(
             f"{blocks.name} has shape {blocks.shape} and its scales {scales.shape}; "
@@ -158,6 +158,6 @@ def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Tensor:
         )
 
     shape = (groups * 2 * _MXFP4_BYTES, out)
-    return Stack.join(
+    return ExpertStack.join(
         name, [Tensor(name, shape, BFLOAT16, partial(decode, expert)) for expert in range(experts)]
     )

@@ -1,4 +1,4 @@
-"""What a model's config says about its feed-forward blocks. No tensor is needed for that."""
+"""Turns a model's config into a recipe for each FFN block, without reading a tensor."""
 
 import math
 import reprlib
@@ -8,7 +8,7 @@ from typing import Any
 
 from ffncc.frontends import layout
 from ffncc.frontends.checkpoint.families import FAMILIES, WRAPPERS
-from ffncc.frontends.checkpoint.family import Config, Experts, Family, Layers
+from ffncc.frontends.checkpoint.family import Config, ExpertColumns, Family, StackColumns
 from ffncc.frontends.schema import Spec, find_activation
 from ffncc.frontends.wording import suggest
 from ffncc.ir import Array
@@ -18,8 +18,8 @@ MAX_LAYERS = 1 << 12  # LLaMA 3.1 405B has 126.
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Where a weight lies within its layer. `{expert}` in the name stands for each expert's number."""
+class StoredWeight:
+    """A weight's name within its layer, and its stored layout. `{expert}` stands for an expert's number."""
 
     name: str
     transposed: bool = False
@@ -28,12 +28,12 @@ class Stored:
     is_bias: bool = False
 
     def label(self, name: str) -> str:
-        """What an error calls the view, whose shape is not the stored one."""
+        """Describes the view for error messages, since its shape is not the stored one."""
         half = "" if self.half is None else f"the {('gate', 'up')[self.half]} half of "
         return f"{half}{name}{', transposed,' if self.transposed else ''}"
 
     def view(self, values: Array) -> Array:
-        """The weight, as (out, in), from the stored tensor."""
+        """Views the stored tensor as the weight, (out, in)."""
         values = values.swapaxes(-1, -2) if self.transposed and values.ndim > 1 else values
         axis = values.ndim - (1 if self.is_bias else 2)
         if self.half is None or axis < 0:
@@ -49,11 +49,11 @@ class Stored:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One layer's block. `path` lacks the model's own prefix, and `weights` goes by the spec's names."""
+    """One FFN block's spec, its layer's path (less the model's prefix), and its weights by spec name."""
 
     spec: Spec
     path: str
-    weights: Mapping[str, Stored]
+    weights: Mapping[str, StoredWeight]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class ModelStack:
 
     @property
     def namings(self) -> tuple["ModelStack", ...]:
-        """With its tensors named as in the original checkpoints, and as transformers 5 holds them."""
+        """The stack under both namings: the original checkpoints', and transformers 5's."""
         return self, replace(self, in_memory=True)
 
     @property
@@ -93,8 +93,8 @@ class ModelStack:
         return {**self.config, **{key: derived[key] for key in derived if self.config.get(key) is None}}
 
     @property
-    def layers(self) -> Layers:
-        """A wrapper has its own name for a family's only stack."""
+    def layers(self) -> StackColumns:
+        """This stack's columns. A wrapper has its own name for a family's only stack."""
         stacks = self.family.stacks
         return stacks.get(self.side) or next(iter(stacks.values()))
 
@@ -149,7 +149,7 @@ def find_stacks(config: Config) -> dict[str, ModelStack]:
     return stacks
 
 
-def _describe(family: Family, experts: Experts | None, config: Config) -> dict[str, Any]:
+def _describe(family: Family, experts: ExpertColumns | None, config: Config) -> dict[str, Any]:
     word = family.activation.read(config)
     activation = "gelu_tanh" if word == "gelu" and family.gelu_is_tanh else find_activation(word)
     if activation is None:
@@ -179,19 +179,19 @@ def _describe(family: Family, experts: Experts | None, config: Config) -> dict[s
     return spec
 
 
-def _weights(family: Family, experts: Experts | None) -> dict[str, Stored]:
+def _weights(family: Family, experts: ExpertColumns | None) -> dict[str, StoredWeight]:
     def network(
         modules: tuple[str, ...], bias: bool, prefix: str = "", bare: bool = False
-    ) -> dict[str, Stored]:
+    ) -> dict[str, StoredWeight]:
         stored = {}
         keys = layout.GATED if len(modules) == len(layout.GATED) else layout.PLAIN
         weight_suffix, bias_suffix = ("", "_bias") if bare else (".weight", ".bias")
         interleaved = family.interleaved
         for position, (key, module) in enumerate(zip(keys, modules, strict=True)):
             half = position if modules[0] == modules[1] and key != "w_down" else None
-            stored[prefix + key] = Stored(module + weight_suffix, family.transposed, half, interleaved)
+            stored[prefix + key] = StoredWeight(module + weight_suffix, family.transposed, half, interleaved)
             if bias:
-                stored[prefix + layout.bias_of(key)] = Stored(
+                stored[prefix + layout.bias_of(key)] = StoredWeight(
                     module + bias_suffix, False, half, interleaved, True
                 )
         return stored
@@ -213,4 +213,4 @@ def _weights(family: Family, experts: Experts | None) -> dict[str, Stored]:
             "choice_bias": experts.choice_bias,
             "shared_switch": experts.shared_switch and f"{experts.shared_switch}.weight",
         }
-    return weights | {key: Stored(name) for key, name in names.items() if name}
+    return weights | {key: StoredWeight(name) for key, name in names.items() if name}

@@ -25,8 +25,8 @@ _WRAPPING = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 _DISTRIBUTED_SHARDS = "shard-*-model-*-of-*.safetensors"
 
 
-class Store:
-    """Opens a shard when one of its tensors is asked for. Names are those of the model without wrappers."""
+class TensorIndex:
+    """A map from names, less any wrapper modules, to tensors. It opens each shard on first use."""
 
     def __init__(self, files: Files, config: Config) -> None:
         self.files, self._chosen = files, config.get("transformers_weights")
@@ -51,8 +51,8 @@ class Store:
         return self._chosen
 
     @property
-    def has_contents(self) -> bool:
-        """Whether the tensors' names can be had without their numbers."""
+    def lists_names(self) -> bool:
+        """Whether the tensors' names can be listed without downloading the weights."""
         return self.entry != PICKLES[0] or isinstance(self.files, Folder)
 
     @cached_property
