@@ -1,22 +1,24 @@
-"""Cuts a model into the largest partitions that treat each token alone, and what is left to its host.
+"""Splits a model into the largest partitions that treat each token alone, and what is left to its host.
 
 Each operation gets a level. At each level the partitions run first, and then the host's operations in their
-own order. Whatever reads a host's result is on a later level, so no cut can make a cycle.
+own order. Whatever reads a host's result is on a later level, so the partitions cannot form a cycle.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+import numpy as np
+from networkx.utils import UnionFind
 
 from ffncc.frontends.terms import NotRowwise, Tensor, Term, between, lift
 from ffncc.frontends.terms.lift import MakeWeight, copied_weight
 from ffncc.ir import Graph, Input
-from ffncc.support.errors import Error, UnsupportedError
+from ffncc.support.errors import Error, InputError, UnsupportedError
 
-Value = Any  # a host's own, which can be hashed
+Value = Any  # the host's own object for a value, which must be hashable
 
-# A longer chain of matmuls is cut, so that a deep stack of equal blocks shares a few small builds.
+# A longer chain of matmuls is split, so that a deep stack of equal blocks shares a few small builds.
 MOST_MATMULS_IN_A_CHAIN = 8
 _NO_GAIN = "is beside no matmul, so a kernel would gain nothing"
 _ALSO_OUTSIDE = "gives a value that the host reads, and that a kernel cannot hand over as rows of floats"
@@ -24,7 +26,7 @@ _ALSO_OUTSIDE = "gives a value that the host reads, and that a kernel cannot han
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """`node` is the host's own. One that `has_effects` is always left, and nothing moves past it."""
+    """One `node` of the host's graph. If it `has_effects`, it stays the host's and nothing moves past it."""
 
     node: Any
     name: str
@@ -33,27 +35,28 @@ class Operation:
     has_effects: bool = False
 
 
-class Host(Protocol):
-    """All of its tensors belong to one `Terms`."""
+class OperatorSupport(Protocol):
+    """Translates a host's operations to terms, or says why it cannot. Its tensors share one `Terms`."""
 
     def source(self, value: Any) -> Tensor | None:
-        """A value that no translated operation gives: a constant, a `Tensor.input`, or None for no tensor.
+        """Describes a value that no translated operation gives: a constant, a `Tensor.input`, or None.
 
         Axes that differ never meet in a partition, which leaves position embeddings and the like to the host.
         Where it gives sizes that may differ the same axis, or None, it must broadcast them at run time.
         """
 
     def translate(self, operation: Operation, tensors: Mapping[Any, Tensor]) -> Sequence[Tensor]:
-        """The outputs from the first on, or NotRowwise. `tensors` has each input that is a tensor.
+        """Gives the outputs from the first on, or raises NotRowwise. `tensors` has the tensor inputs.
 
-        It is called twice for some operations. An input that gives only a shape or a type is not read.
+        It is called again for some operations. An input that gives only a shape or a type is not read.
         """
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """`inputs` and `outputs` are in the order of the graph's. Each tensor has its value's axes and type.
+    """Some of the host's operations, and the graph that one kernel computes in their place.
 
+    `inputs` and `outputs` are in the order of the graph's. Each tensor has its value's axes and type.
     Equal layers give graphs that differ only in their weights and names, and so share one build.
     """
 
@@ -65,9 +68,9 @@ class Partition:
 
 @dataclass(frozen=True)
 class Partitioning:
-    """`steps` is the model in an order that can run, without what no result needs.
+    """A model as partitions and operations, in an order that can run, without what no result needs.
 
-    `left` has a reason for each operation among them that does not give a constant.
+    `left` has a reason for each operation among the `steps` that does not give a constant.
     """
 
     steps: list[Operation | Partition]
@@ -81,19 +84,29 @@ class Partitioning:
 def find_partitions(
     operations: Sequence[Operation],
     results: Iterable[Value],
-    host: Host,
+    host: OperatorSupport,
     weight: MakeWeight = copied_weight,
 ) -> Partitioning:
-    """`operations` are in an order that can run, and give `results`. `weight` is as for `lift`."""
-    survey, results = _Survey(operations, host), list(results)
-    groups = survey.groups()
-    for group in groups:
-        group.translate(survey)
+    """Partitions `operations`, which are in an order that can run and give `results`.
+
+    `weight` is as for `lift`.
+    """
+    results, suspects = list(results), set[Operation]()
     while True:
-        steps, wanted = _needed(survey, results, [group for group in groups if not group.refusal])
-        lifted = {group: group.lifted(survey, outputs, weight) for group, outputs in wanted.items()}
-        if all(lifted.values()):
+        survey = _Survey(operations, host, suspects)
+        groups = survey.groups()
+        for group in groups:
+            group.translate(survey)
+        while True:
+            steps, wanted = _schedule(survey, results, [group for group in groups if not group.refusal])
+            lifted = {group: group.lifted(survey, outputs, weight) for group, outputs in wanted.items()}
+            if all(lifted.values()):
+                break
+        # A constant that is not finite should cost only the operation that reads it.
+        failed = {operation for group in groups if group.failed_to_lift for operation in group.operations}
+        if failed <= suspects:
             break
+        suspects |= failed
     reasons = {op: group.refusal or _ALSO_OUTSIDE for group in groups for op in group.operations}
     reasons |= survey.declined
     return Partitioning(
@@ -102,25 +115,36 @@ def find_partitions(
     )
 
 
-def _is_portable(tensor: Tensor) -> bool:
-    """Whether a kernel can take or give it."""
+def _can_be_port(tensor: Tensor) -> bool:
+    """Says whether a kernel can take or give the tensor."""
     return tensor.is_rows and not tensor.is_bool and tensor.term.width is not None
 
 
-def _unknown(tensor: Tensor) -> str | None:
+def _is_finite(term: Term) -> bool:
+    """Says whether the constants that a term reads are free of NaN and infinity."""
+    constants = [arg.detail for arg in term.args if arg.is_constant] + [term.detail] * (term.op == "matmul")
+    return all(np.isfinite(constant.load()).all() for constant in constants)
+
+
+def _why_opaque(tensor: Tensor) -> str | None:
     return next((term.detail.reason for term in between([tensor.term]) if term.op == "opaque"), None)
 
 
 class _Survey:
-    """Translates each operation by itself, to learn whether it can be, what it reads, and its level."""
+    """Translates each operation by itself, to learn whether it can be, what it reads, and its level.
 
-    def __init__(self, operations: Sequence[Operation], host: Host) -> None:
-        self.host, self.operations = host, operations
+    Only the `suspects` have their constants read, to see that they are finite.
+    """
+
+    def __init__(
+        self, operations: Sequence[Operation], host: OperatorSupport, suspects: Container[Operation]
+    ) -> None:
+        self.host, self.operations, self._suspects = host, operations, suspects
         self.has_effects = any(operation.has_effects for operation in operations)
         self.levels: dict[Operation, int] = {}
         self.reads: dict[Operation, list[Value]] = {}  # for those that can be in a partition
         self.declined: dict[Operation, str] = {}
-        self.makers: dict[Value, Operation] = {}
+        self.producers: dict[Value, Operation] = {}
         self.values: dict[Term, Value] = {}
         self._tensors: dict[Value, Tensor | None] = {}
         self._chains: dict[Operation, int] = {}
@@ -132,18 +156,18 @@ class _Survey:
                 self._translate(operation, max(level, floor + 1))
             except UnsupportedError as refusal:
                 self.declined[operation] = str(refusal)
-            self.makers |= dict.fromkeys(operation.outputs, operation)
+            self.producers |= dict.fromkeys(operation.outputs, operation)
             top = max(top, self.levels[operation])
 
     def _level(self, value: Value) -> int:
-        return self.levels[self.makers[value]] if value in self.makers else -1
+        return self.levels[self.producers[value]] if value in self.producers else -1
 
     def is_inside(self, value: Value, level: int) -> bool:
-        """Whether a partition of that level could give it."""
-        return self.makers.get(value) in self.reads and self._level(value) == level
+        """Says whether a partition of that level could give the value."""
+        return self.producers.get(value) in self.reads and self._level(value) == level
 
     def tensor(self, value: Value) -> Tensor | None:
-        """As an input of a partition."""
+        """Describes a value as an input of a partition."""
         if value not in self._tensors:
             self._keep(value, self.host.source(value))
         return self._tensors[value]
@@ -152,7 +176,7 @@ class _Survey:
         return {value: tensor for value in operation.inputs if (tensor := self.tensor(value))}
 
     def _keep(self, value: Value, tensor: Tensor | None) -> None:
-        if tensor and not tensor.is_constant and not _unknown(tensor):
+        if tensor and not tensor.is_constant and not _why_opaque(tensor):
             term = tensor.terms.make("input", detail=(len(self.values),), width=tensor.term.width)
             tensor, self.values[term] = replace(tensor, term=term), value
         self._tensors[value] = tensor
@@ -167,39 +191,38 @@ class _Survey:
             self._keep(value, tensor)
 
     def _place(self, operation: Operation, made: list[Tensor], least: int) -> None:
+        """Gives the operation a level in a partition, from `least` up, or raises NotRowwise."""
         if not made or len(operation.outputs) > len(made):
             raise NotRowwise("has an output that ffncc does not compute")
-        if reason := _unknown(made[0]):
+        if reason := _why_opaque(made[0]):
             raise NotRowwise(reason)
-        terms = list(between(tensor.term for tensor in made if not _unknown(tensor)))
+        terms = list(between(tensor.term for tensor in made if not _why_opaque(tensor)))
         if not (reads := [self.values[term] for term in terms if term.op == "input"]):
             raise NotRowwise("takes only the shape of its input")
-        level = max([least, *(self._level(v) + 1 for v in reads if self.makers.get(v) not in self.reads)])
-        before = (self._chains[self.makers[value]] for value in reads if self.is_inside(value, level))
+        if operation in self._suspects and not all(map(_is_finite, terms)):
+            raise NotRowwise("reads a constant that holds NaN or infinity")
+        level = max([least, *(self._level(v) + 1 for v in reads if self.producers.get(v) not in self.reads)])
+        before = (self._chains[self.producers[value]] for value in reads if self.is_inside(value, level))
         chain = max(before, default=0) + any(term.op == "matmul" for term in terms)
         if chain > MOST_MATMULS_IN_A_CHAIN:
             level, chain = level + 1, 1
         for value in reads:
-            if not self.is_inside(value, level) and not _is_portable(self.operands(operation)[value]):
+            if not self.is_inside(value, level) and not _can_be_port(self.operands(operation)[value]):
                 raise NotRowwise("reads a value that is not known to be rows of floats of one length")
         self.levels[operation], self.reads[operation], self._chains[operation] = level, reads, chain
 
     def groups(self) -> list["_Group"]:
-        """The operations of one level that feed each other, or that read the same value."""
-        touching = defaultdict(list)
+        """Groups the operations of one level that feed each other, or that read the same value."""
+        connected = UnionFind()
         for operation, reads in self.reads.items():
-            for value in (*reads, *operation.outputs):
-                touching[value, self.levels[operation]].append(operation)
-        groups: dict[Operation, _Group] = {}
-        for first in self.reads:
-            pending, group = [first], groups.get(first) or _Group(self.levels[first])
-            group.operations.append(first)
-            while pending:
-                if (operation := pending.pop()) not in groups:
-                    groups[operation] = group
-                    for value in (*self.reads[operation], *operation.outputs):
-                        pending += touching.pop((value, group.level), ())
-        return list(dict.fromkeys(groups.values()))
+            level = self.levels[operation]
+            connected.union(operation, *((value, level) for value in (*reads, *operation.outputs)))
+        groups: dict[object, _Group] = {}
+        for operation in self.reads:
+            groups.setdefault(connected[operation], _Group(self.levels[operation])).operations.append(
+                operation
+            )
+        return list(groups.values())
 
 
 @dataclass(eq=False)
@@ -211,10 +234,11 @@ class _Group:
     tensors: dict[Value, Tensor] = field(default_factory=dict)
     views: set[Value] = field(default_factory=set)  # those that must go on sharing their operand's memory
     refusal: str | None = None
+    failed_to_lift: bool = False
     _partition: Partition | None = None
 
     def translate(self, survey: _Survey) -> None:
-        """Again and together, which lets norms and activations be recognised."""
+        """Translates the operations together, which lets norms and activations be recognised."""
         try:
             for operation in self.operations:
                 operands = {v: self.tensors.get(v, x) for v, x in survey.operands(operation).items()}
@@ -230,22 +254,26 @@ class _Group:
             self.refusal = None if any(term.op == "matmul" for term in terms) else _NO_GAIN
 
     def gives(self, value: Value) -> bool:
-        """A mere view of an input stays the host's, which then copies nothing."""
+        """Says whether a kernel can give the value. A mere view stays the host's, which copies nothing."""
         tensor = self.tensors[value]
-        return _is_portable(tensor) and tensor.term.op not in ("input", "opaque") and value not in self.views
+        return _can_be_port(tensor) and tensor.term.op not in ("input", "opaque") and value not in self.views
 
     def inputs(self, survey: _Survey, outputs: Iterable[Value]) -> dict[Term, Value]:
         terms = between(self.tensors[value].term for value in outputs)
         return {term: survey.values[term] for term in terms if term.op == "input"}
 
     def lifted(self, survey: _Survey, outputs: list[Value], weight: MakeWeight) -> Partition | None:
+        """Makes the partition that gives `outputs`, or sets `refusal`."""
         if self._partition and list(self._partition.outputs) == outputs:
             return self._partition
         values, given = self.inputs(survey, outputs), {value: self.tensors[value] for value in outputs}
         inputs = {term: Input(f"x{place or ''}", term.width or 0) for place, term in enumerate(values)}
         try:
             graph = lift([tensor.term for tensor in given.values()], inputs, self.operations[0].name, weight)
+            for each in (each for each in graph.weights if not each.is_finite()):
+                raise InputError(f"{each.name}: holds NaN or infinity")
         except Error as error:
+            self.failed_to_lift = True
             self.refusal = f"is in a partition that cannot be compiled ({error})"
             return None
         if not graph.matmuls:
@@ -256,10 +284,10 @@ class _Group:
         return self._partition
 
 
-def _needed(
+def _schedule(
     survey: _Survey, results: list[Value], groups: list[_Group]
 ) -> tuple[list[Operation | _Group], dict[_Group, list[Value]]]:
-    """The steps that the results need, and each group's outputs. It works back from the results."""
+    """Works back from the results, to give the steps that they need in order, and each group's outputs."""
     homes = {operation: group for group in groups for operation in group.operations}
     order: list[Operation | _Group] = [*groups, *survey.operations]
     order.sort(key=lambda step: step.level if isinstance(step, _Group) else survey.levels[step])

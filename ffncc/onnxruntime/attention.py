@@ -1,137 +1,180 @@
-"""Finds attention that is written out as matmuls and a softmax, and puts one node in its place."""
+"""Finds attention that is written out as matmuls and a softmax, and puts one node in its place.
+
+The node's inputs are q, k, v and the masks, in the order in which they apply to the scores. Its attributes
+`mask_kinds` and `fills` have a `MaskKind` and a number for each mask.
+"""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto
+import onnx_ir as ir
 
-from ffncc.onnxruntime.facts import Facts
-from ffncc.onnxruntime.model import DOMAIN, attributes_of, needed, operator_of, reads_of
+from ffncc.onnxruntime.model import DOMAIN, Model, computed_nodes, inputs_of, operator_of
+from ffncc.onnxruntime.shape_inference import ShapeInference
 
 ATTENTION = f"{DOMAIN}.Attention"
 MOST_MASKS = 3
-# A score that is added to a number this low is lost in its rounding, so filling in is the same as adding.
-_SWAMPING = -1e30
+_LARGEST_SCALE = (
+    1e30  # The kernel scales q first, which must not overflow or vanish where the model's does not.
+)
 
 
-def with_attention_fused(nodes: Sequence[NodeProto], facts: Facts) -> list[NodeProto]:
-    """The nodes that it stands for stay, since their shapes may be read."""
-    finder = _Finder(needed(nodes, facts.model.outputs, shapes_count=False), facts)
-    found = filter(None, (finder.around(node) for node in nodes if operator_of(node) == "Softmax"))
-    fused = {new[-1].output[0]: new for new in found}
-    return [each for node in nodes for each in fused.get(node.output[0], [node])]
+class MaskKind(IntEnum):
+    """How a mask changes the scores. The numbers are those in library/attention.c."""
+
+    ADD = 0
+    FILL_WHERE_TRUE = 1
+    FILL_WHERE_FALSE = 2
 
 
-class _Finder:
-    def __init__(self, nodes: Sequence[NodeProto], facts: Facts) -> None:
-        self.facts = facts
-        self.makers = {name: node for node in nodes for name in node.output}
-        self.readers: defaultdict[str, list[NodeProto | None]] = defaultdict(list)
-        for name in facts.model.outputs:
-            self.readers[name].append(None)
-        for node in nodes:
-            for name in reads_of(node) if operator_of(node) != "Shape" else ():
-                self.readers[name].append(node)
+@dataclass(frozen=True)
+class _Mask:
+    """A tensor that is added to the scores, or a condition that selects between them and `fill`."""
 
-    def _only_reader(self, name: str, operator: str) -> NodeProto | None:
-        readers = self.readers[name]
-        return readers[0] if len(readers) == 1 and operator_of(readers[0]) == operator else None
+    kind: MaskKind
+    value: ir.Value
+    fill: float = 0.0
 
-    def _maker(self, name: str) -> NodeProto | None:
-        """Of a value that nothing else reads."""
-        return self.makers.get(name) if len(self.readers[name]) == 1 else None
 
-    def around(self, softmax: NodeProto) -> list[NodeProto] | None:
-        facts, rank = self.facts, self.facts.rank(softmax.input[0])
-        axis = attributes_of(softmax).get("axis", -1 if facts.model.translator.opset >= 13 else 1)
-        if (
-            rank not in (3, 4)
-            or axis % rank != rank - 1
-            or facts.types.get(softmax.input[0]) != TensorProto.FLOAT
-        ):
-            return None
-        weights, zeroes_nan = self._without_nan(softmax.output[0])
-        second, scores = self._only_reader(weights, "MatMul"), self._scores(softmax.input[0])
-        if not second or second.input[0] != weights or not scores:
-            return None
-        first, scale, maskings = scores
-        operands = [self._operand(name, rank) for name in first.input]
-        operands.append(self._operand(second.input[1], rank, scales=False))
-        names, orders, factors = zip(*operands, strict=True)
+def fuse_attention(model: Model, shapes: ShapeInference) -> None:
+    """Replaces the last node of each attention. The others stay for as long as their shapes are read."""
+    fuser = _Fuser(model, shapes)
+    for node in list(model.graph):
+        if operator_of(node) == "Softmax":
+            fuser.fuse(node)
+
+
+class _Fuser:
+    """Matches the nodes around a softmax, whose intermediate values nothing else may read."""
+
+    def __init__(self, model: Model, shapes: ShapeInference) -> None:
+        self.model, self.shapes = model, shapes
+        self._shape_only = set(model.graph) - computed_nodes(model.graph)
+
+    def fuse(self, softmax: ir.Node) -> None:
+        shapes, [x] = self.shapes, inputs_of(softmax)
+        rank, axis = shapes.rank(x), softmax.attributes.get_int("axis", -1 if shapes.opset >= 13 else 1)
+        if rank not in (3, 4) or axis % rank != rank - 1 or shapes.types.get(x) != ir.DataType.FLOAT:
+            return
+        weights, zeroes_nan = self._after_nan_removal(softmax.outputs[0])
+        second, scores = self._only_reader(weights, "MatMul"), self._scores(x)
+        if not second or second.inputs[0] is not weights or not scores:
+            return
+        first, scale, masks = scores
+        # With any other masks, saved plans have the factors of q and k in the kernel that makes them.
+        takes_factors = all(
+            mask.kind == MaskKind.ADD or (not place and mask.fill <= -1e30)
+            for place, mask in enumerate(masks)
+        )
+        operands = [self._operand(value, rank, takes_factors) for value in inputs_of(first)]
+        operands.append(self._operand(inputs_of(second)[1], rank, takes_factors=False))
+        values, orders, factors = zip(*operands, strict=True)
         scale *= math.prod(factors)
-        if any(facts.rank(name) != rank for name in names) or not 1e-30 < abs(scale) < 1e30:
-            return None
-        last = self._only_reader(second.output[0], "Transpose") or second
-        order = _order_of(last, rank) if last is not second else range(rank)
-        added: list[NodeProto] = []
-        masks = [self._mask(node, other, added) for node, other in maskings]
-        axes = [*orders[0], *orders[1], *orders[2], *np.argsort(order).tolist()]
-        settings = {"axes": axes, "scale": scale, "zeroes_nan": int(zeroes_nan), "domain": DOMAIN}
-        return [*added, facts.model.node("Attention", *names, *masks, output=last.output[0], **settings)]
+        if (
+            any(shapes.rank(each) != rank for each in values)
+            or not 1 / _LARGEST_SCALE < abs(scale) < _LARGEST_SCALE
+        ):
+            return
+        last = self._only_reader(second.outputs[0], "Transpose") or second
+        order = _permutation(last, rank) if last is not second else range(rank)
+        casts = {  # All of the operator's inputs are floats.
+            mask.value: self.model.new_node("Cast", mask.value, to=int(ir.DataType.FLOAT))
+            for mask in masks
+            if mask.kind != MaskKind.ADD
+        }
+        attention = self.model.new_node(
+            "Attention",
+            *values,
+            *(casts[mask.value].outputs[0] if mask.value in casts else mask.value for mask in masks),
+            domain=DOMAIN,
+            axes=[*orders[0], *orders[1], *orders[2], *np.argsort(order).tolist()],
+            scale=scale,
+            zeroes_nan=int(zeroes_nan),
+            mask_kinds=[int(mask.kind) for mask in masks] or None,
+            fills=[mask.fill for mask in masks] or None,
+        )
+        shapes.replace(last, [*casts.values(), attention])
 
-    def _without_nan(self, weights: str) -> tuple[str, bool]:
-        """PyTorch gives zeros to a token that may attend to nothing."""
-        match self.readers[weights]:
-            case [test, choice] if test and choice and operator_of(test) == "IsNaN":
-                chooses = self._only_reader(test.output[0], "Where") is choice
-                if chooses and choice.input[2] == weights and self._number(choice.input[1]) == 0:
-                    return choice.output[0], True
+    def _readers(self, value: ir.Value) -> list[ir.Node | None]:
+        """Lists the nodes that read a value's numbers, with None for the graph's outputs."""
+        nodes = (node for node, _ in value.uses() if node not in self._shape_only)
+        readers: list[ir.Node | None] = [node for node in nodes if operator_of(node) != "Shape"]
+        return readers + [None] * value.is_graph_output()
+
+    def _only_reader(self, value: ir.Value, operator: str) -> ir.Node | None:
+        match self._readers(value):
+            case [ir.Node() as node] if operator_of(node) == operator and node.graph is self.model.graph:
+                return node
+        return None
+
+    def _private_producer(self, value: ir.Value) -> ir.Node | None:
+        """Gives the producer of a value that has just one reader."""
+        return value.producer() if len(self._readers(value)) == 1 else None
+
+    def _after_nan_removal(self, weights: ir.Value) -> tuple[ir.Value, bool]:
+        """Steps over Where(IsNaN(weights), 0, weights), by which PyTorch zeroes a fully masked row."""
+        readers = {operator_of(node): node for node in self._readers(weights)}
+        test, where = readers.get("IsNaN"), readers.get("Where")
+        if test and where and len(self._readers(weights)) == 2:
+            condition, fill, kept = inputs_of(where)
+            is_tested = condition is test.outputs[0] and self._only_reader(condition, "Where")
+            if is_tested and kept is weights and self._number(fill) == 0:
+                return where.outputs[0], True
         return weights, False
 
-    def _number(self, name: str) -> float | None:
-        return self.facts.number(name) if (self.facts.rank(name) or 0) <= 1 else None
+    def _number(self, value: ir.Value) -> float | None:
+        """Gives the one number in a constant that cannot add axes to a result."""
+        constant = self.shapes.constants.get(value)
+        return constant.term.number if constant and len(constant.constant.shape) <= 1 else None
 
-    def _unscaled(self, node: NodeProto | None) -> tuple[str, float] | None:
+    def _unscaled(self, node: ir.Node | None) -> tuple[ir.Value, float] | None:
+        """Gives the operand and the factor of a node that scales by a constant other than zero."""
         if node and operator_of(node) in ("Mul", "Div"):
-            a, b = node.input
+            a, b = inputs_of(node)
             if number := self._number(b):
                 return a, number if operator_of(node) == "Mul" else 1 / number
             if operator_of(node) == "Mul" and (number := self._number(a)):
                 return b, number
         return None
 
-    def _scores(
-        self, name: str, room: int = MOST_MASKS
-    ) -> tuple[NodeProto, float, list[tuple[NodeProto, int]]] | None:
-        """The matmul, its factor, and each node that then masks it, with the place of the scores there."""
-        node, scale = self._maker(name), 1.0
-        if node and room and operator_of(node) in ("Add", "Where"):
-            fills = operator_of(node) == "Where"
-            for place in (1, 2) if fills else (0, 1):
-                if fills and not (self._number(node.input[3 - place]) or 0) <= _SWAMPING:
-                    continue
-                # To fill in after another mask is not to add: two such numbers make an infinity.
-                if found := self._scores(node.input[place], 0 if fills else room - 1):
-                    return found[0], found[1], [*found[2], (node, place)]
+    def _masks(self, node: ir.Node | None) -> list[tuple[ir.Value, _Mask]]:
+        """Lists the ways to read a node as some scores and a mask on them."""
+        if node and operator_of(node) == "Add":
+            a, b = inputs_of(node)
+            return [(a, _Mask(MaskKind.ADD, b)), (b, _Mask(MaskKind.ADD, a))]
+        if node and operator_of(node) == "Where":
+            condition, a, b = inputs_of(node)
+            ways = (
+                (a, MaskKind.FILL_WHERE_FALSE, self._number(b)),
+                (b, MaskKind.FILL_WHERE_TRUE, self._number(a)),
+            )
+            return [(scores, _Mask(kind, condition, fill)) for scores, kind, fill in ways if fill is not None]
+        return []
+
+    def _scores(self, value: ir.Value, room: int = MOST_MASKS) -> tuple[ir.Node, float, list[_Mask]] | None:
+        """Gives the matmul that makes these scores, its factor, and the masks that follow, in order."""
+        node, scale = self._private_producer(value), 1.0
+        for scores, mask in self._masks(node) if room else ():
+            if found := self._scores(scores, room - 1):
+                return found[0], found[1], [*found[2], mask]
         while pair := self._unscaled(node):
-            node, scale = self._maker(pair[0]), scale * pair[1]
+            node, scale = self._private_producer(pair[0]), scale * pair[1]
         return (node, scale, []) if node and operator_of(node) == "MatMul" else None
 
-    def _operand(self, name: str, rank: int, scales: bool = True) -> tuple[str, list[int], float]:
-        """Where it comes from, which of that value's axes each of its own is, and the factor between."""
+    def _operand(self, value: ir.Value, rank: int, takes_factors: bool) -> tuple[ir.Value, list[int], float]:
+        """Steps back over transposes and factors, to give the source, its order of axes and the factor."""
         order, factor = list(range(rank)), 1.0
-        while (node := self.makers.get(name)) and self.facts.rank(name) == rank:
+        while (node := value.producer()) and self.shapes.rank(value) == rank:
             if operator_of(node) == "Transpose":
-                name, order = node.input[0], [_order_of(node, rank)[axis] for axis in order]
-            elif scales and (pair := self._unscaled(node)):
-                name, factor = pair[0], factor * pair[1]
+                value, order = inputs_of(node)[0], [_permutation(node, rank)[axis] for axis in order]
+            elif takes_factors and (pair := self._unscaled(node)):
+                value, factor = pair[0], factor * pair[1]
             else:
                 break
-        return name, order, factor
-
-    def _mask(self, node: NodeProto, scores: int, added: list[NodeProto]) -> str:
-        if operator_of(node) == "Add":
-            return str(node.input[1 - scores])
-        zero = self.facts.model.node("Constant", value=onnx.numpy_helper.from_array(np.zeros((), np.float32)))
-        inputs = [zero.output[0] if place == scores else name for place, name in enumerate(node.input)]
-        added += [zero, self.facts.model.node("Where", *inputs)]
-        for each in added[-2:]:
-            self.facts.add(each)
-        return str(added[-1].output[0])
+        return value, order, factor
 
 
-def _order_of(transpose: NodeProto, rank: int) -> list[int]:
-    return list(attributes_of(transpose).get("perm", range(rank)[::-1]))
+def _permutation(transpose: ir.Node, rank: int) -> list[int]:
+    return list(transpose.attributes.get_ints("perm", range(rank)[::-1]))

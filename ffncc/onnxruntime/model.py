@@ -1,14 +1,16 @@
-"""A model as a list of nodes that go by their values' names, and writing one out."""
+"""Reads an ONNX model into onnx-ir, and keeps aside the parts that pass through unchanged."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import onnx
-import onnx_ir
-from onnx import NodeProto, helper
+import onnx_ir as ir
+from onnx import numpy_helper
 from onnx_ir.passes.common import InlinePass
 
 from ffncc.frontends.onnx.reader import (
@@ -29,143 +31,211 @@ _LEAST_IR_VERSION = 4  # Before it, every initializer had to be an input too.
 
 
 class Model:
-    """`frame` is all but the nodes and the initializers. An initializer is a constant, and never an input."""
+    """An ONNX model that is being accelerated. An initializer is a constant, and never an input.
+
+    `graph` is rewritten in place. `frame` is the rest of the file, which is written back as it was: the
+    inputs and outputs, the metadata, sparse initializers, and the functions that were not inlined.
+    """
 
     def __init__(self, source: Path | onnx.ModelProto) -> None:
-        self.path = source if isinstance(source, Path) else None
+        self.source, self.path = source, source if isinstance(source, Path) else None
         proto = read_model(source) if isinstance(source, Path) else check_model(source)
         if any(node.domain.startswith(DOMAIN) for node in proto.graph.node):
             raise InputError("is accelerated already; start from the model that it was made from")
-        model = deserialize(proto, self.path or Path("the ModelProto"))
-        try:
-            InlinePass()(model)
-            model.graph.sort()
-        except (onnx_ir.passes.PassError, ValueError) as error:
-            raise InputError(f"is not a graph that can run ({error!s:.300})") from error
-        self.translator = Translator(model, self.path)
-        self.initializers = dict(model.graph.initializers)
-        self.nodes = [onnx_ir.serde.serialize_node(node) for node in model.graph]
-        self.frame = _frame(proto, model.opset_imports)
+        self.ir = deserialize(_representable(proto), self.path or Path("the ModelProto"))
+        self.graph = self.ir.graph
+        self._stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+        for name, value in self.graph.initializers.items():
+            if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+                value.const_value = ir.serde.TensorProtoTensor(self._stored[name])
+        self._inline_functions()
+        for node in self.all_nodes():
+            self._load_external_data(node)
+        self.translator = Translator(self.ir, self.path)
+        self.frame = _frame(proto, self.ir)
         self.outputs = [port.name for port in proto.graph.output]
-        self.declared = {
-            port.name: _copy(port.type) for port in (*proto.graph.value_info, *proto.graph.output)
-        }
-        self._names = {*self.initializers, *(port.name for port in proto.graph.input)}
-        self._names |= {name for node in all_nodes(self.nodes) for name in node.output}
+        self.inputs = [value for value in self.graph.inputs if not value.is_initializer()]
+        values = [*self.inputs, *(value for node in self.graph for value in node.outputs)]
+        self.declared = {value: ir.serde.serialize_value(value).type for value in values}
+        for value in values:  # A file's shapes may be wrong, so only shape inference gets to see them.
+            value.shape = None
+        self._names = {*self._stored, *(value.name for value in values)}
+        self._names |= {value.name for node in self.all_nodes() for value in node.outputs}
         self._numbers = itertools.count()
-        for node in all_nodes(self.nodes):
-            self._take_in_data(node)
 
-    def _take_in_data(self, node: NodeProto) -> None:
-        """A node is written as it is, so it may not point at the original's data files."""
-        stored = (tensor for graph in _subgraphs(node) for tensor in graph.initializer)
-        for tensor in (*(attribute.t for attribute in node.attribute), *stored):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                values = read_tensor(onnx_ir.from_proto(tensor), tensor.name, self.path).load()
-                tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    def all_nodes(self) -> Iterator[ir.Node]:
+        """Yields the nodes of the graph, of its subgraphs and of its functions."""
+        for body in (self.graph, *self.ir.functions.values()):
+            yield from body.all_nodes()
 
-    def tensor(self, name: str) -> onnx.TensorProto:
-        """An initializer, with its data inside."""
-        stored = self.initializers[name].const_value
-        if not isinstance(stored, onnx_ir.ExternalTensor):
-            return stored.raw  # type: ignore[no-any-return, union-attr]
+    def _inline_functions(self) -> None:
+        """Inlines each local function that would mean the same in the graph, and sorts the nodes."""
+        kept = {
+            node.op_identifier()
+            for node in self.all_nodes()
+            if (function := self.ir.functions.get(node.op_identifier()))
+            and (subgraphs_of(node) or len(node.outputs) != len(function.outputs))
+        }
+        for identifier, function in self.ir.functions.items():
+            own, outer = function.opset_imports, self.ir.opset_imports
+            differing = {domain for domain in own if own[domain] != outer.get(domain, own[domain])}
+            nodes = (node for node in function.all_nodes() if node.domain in differing)
+            if all(_means_the_same(node, own[node.domain], outer[node.domain]) for node in nodes):
+                own.update({domain: outer[domain] for domain in differing})
+            else:
+                kept.add(identifier)
+        try:
+            InlinePass(lambda function: function.identifier() not in kept)(self.ir)
+            self.graph.sort()
+        except (ir.passes.PassError, ValueError) as error:
+            raise InputError(f"is not a graph that can run ({error!s:.300})") from error
+
+    def _load_external_data(self, node: ir.Node) -> None:
+        """Moves a node's tensors into it, since the result may not point at the original's data files."""
+
+        def loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+            values = read_tensor(tensor, str(tensor.name), self.path).load()
+            return ir.serde.deserialize_tensor(numpy_helper.from_array(values, tensor.name))
+
+        for name, attribute in node.attributes.items():
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))
+        for value in (value for graph in subgraphs_of(node) for value in graph.initializers.values()):
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = loaded(value.const_value)
+
+    def initializer(self, name: str) -> onnx.TensorProto:
+        """Gives an initializer with its data inside."""
+        stored = self.graph.initializers[name].const_value
+        if not isinstance(stored, ir.ExternalTensor):
+            return self._stored[name]
         data = read_bytes(stored, name, self.path).tobytes()
         return onnx.TensorProto(name=name, data_type=stored.dtype, dims=stored.shape.numpy(), raw_data=data)
 
     def contents(self) -> Iterator[tuple[str, Array]]:
-        """The bytes that decide what it computes, in named parts."""
-        for name in self.initializers:
-            tensor = self.tensor(name)
+        """Yields the named bytes whose hashes a saved plan holds. Call it before `graph` is rewritten."""
+        for name in self.graph.initializers:
+            tensor = self.initializer(name)
             layout = f"{tensor.data_type} {list(tensor.dims)}".encode()
             yield name, np.frombuffer(layout + (tensor.raw_data or tensor.SerializeToString()), np.uint8)
-        yield (
-            "the list of nodes",
-            np.frombuffer(b"".join(n.SerializeToString() for n in self.nodes), np.uint8),
-        )
+        nodes = b"".join(ir.serde.serialize_node(node).SerializeToString() for node in self.graph)
+        yield "the list of nodes", np.frombuffer(nodes, np.uint8)
 
-    def translate(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-        """Its outputs from the first on, or NotRowwise."""
-        if list(_subgraphs(node)):
+    def translate(self, node: ir.Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """Translates a node to terms: its outputs from the first on, or NotRowwise."""
+        if subgraphs_of(node):
             raise NotRowwise("has subgraphs, which stay as they are; export the model without control flow")
-        attributes = map(onnx_ir.serde.deserialize_attribute, node.attribute)
-        outputs = [onnx_ir.Value(name=name) for name in node.output]
-        alone = onnx_ir.Node(node.domain, node.op_type, (), attributes, outputs=outputs, name=node.name)
+        if node.op_identifier() in self.ir.functions:
+            raise NotRowwise("calls a local function that cannot be inlined, as under another opset")
         try:
-            return self.translator.node(alone, inputs)
+            return self.translator.node(node, inputs)
         except InputError as error:  # Whether it is malformed is for the runtime to say.
             raise NotRowwise(f"has a form that ffncc cannot follow ({error})") from error
 
     def new_name(self) -> str:
+        """Gives an unused name. A saved plan may know a partition by one, so their order must stay."""
         return next(name for n in self._numbers if (name := f"ffncc.{n}") not in self._names)
 
-    def node(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> NodeProto:
-        """A new node with one output."""
+    def new_node(
+        self, operator: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
+    ) -> ir.Node:
+        """Makes a node with one output, outside the graph."""
         name = self.new_name()
-        return helper.make_node(operator, inputs, [output or name], name, **attributes)
+        return ir.node(operator, inputs, attributes, domain=domain, outputs=[ir.Value(name=name)], name=name)
 
 
-def _copy(message: Any) -> Any:
-    """A part of a message keeps the whole of it in memory."""
-    copied = type(message)()
-    copied.CopyFrom(message)
-    return copied
+def _means_the_same(node: ir.Node, *opsets: int) -> bool:
+    """Says whether these opsets define the node's operator alike."""
+    try:
+        return len({onnx.defs.get_schema(node.op_type, n, node.domain).since_version for n in opsets}) == 1
+    except onnx.defs.SchemaError:
+        return False
 
 
-def _frame(proto: onnx.ModelProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
-    graph, stored = proto.graph, {tensor.name for tensor in proto.graph.initializer}
-    inputs = [port for port in graph.input if port.name not in stored]
-    frame = helper.make_model(
-        helper.make_graph([], graph.name, inputs, graph.output, sparse_initializer=graph.sparse_initializer),
-        ir_version=max(proto.ir_version, _LEAST_IR_VERSION),
-        # A file that ONNX Runtime saves lists every domain that its process knows.
-        opset_imports=[
-            helper.make_opsetid(*each) for each in opsets.items() if not each[0].startswith(DOMAIN)
-        ],
-        producer_name="ffncc",
-    )
-    for name in ("doc_string", "domain", "model_version"):
-        if proto.HasField(name):
-            setattr(frame, name, getattr(proto, name))
-    frame.metadata_props.extend(proto.metadata_props)
+def _without(message: Any, *names: str) -> Any:
+    """Copies a protobuf message, less some of its fields."""
+    fields = (field for field in message.DESCRIPTOR.fields if field.name not in names)
+    present = (field.name for field in fields if not field.has_presence or message.HasField(field.name))
+    return type(message)(**{name: getattr(message, name) for name in present})
+
+
+def _frame(proto: onnx.ModelProto, model: ir.Model) -> onnx.ModelProto:
+    frame: onnx.ModelProto = _without(proto, "graph", "functions", "opset_import")
+    frame.graph.CopyFrom(_without(proto.graph, "node", "initializer", "value_info", "input"))
+    frame.graph.input.extend(port for port in proto.graph.input if port.name not in model.graph.initializers)
+    frame.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
+    frame.ir_version = max(proto.ir_version, _LEAST_IR_VERSION)
+    for domain, version in model.opset_imports.items():
+        if not domain.startswith(DOMAIN):  # ONNX Runtime saves every domain that its process knows.
+            frame.opset_import.add(domain=domain, version=version)
     return frame
 
 
-def operator_of(node: NodeProto | None) -> str:
+def _representable(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Copies a model without the weights' bytes, or the maps and sparse tensors that onnx-ir lacks."""
+    copy: onnx.ModelProto = _without(proto, "graph")
+    copy.graph.CopyFrom(_without(proto.graph, "initializer", "sparse_initializer"))
+    copy.graph.initializer.extend(_without(tensor, "raw_data") for tensor in proto.graph.initializer)
+    pending = [copy.graph, *copy.functions]
+    while pending:
+        body = pending.pop()
+        ports = list(body.value_info)
+        if isinstance(body, onnx.GraphProto):
+            ports += [*body.input, *body.output]
+            body.initializer.extend(map(_dense, body.sparse_initializer))
+        for port in ports:
+            if not port.type.HasField("tensor_type") and "map_type" in str(port.type):
+                port.ClearField("type")
+        for attribute in (attribute for node in body.node for attribute in node.attribute):
+            pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+            if attribute.name == "sparse_value":
+                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+    return copy
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(math.prod(sparse.dims), values.dtype)
+    dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), sparse.dims)] = values
+    return numpy_helper.from_array(dense.reshape(sparse.dims), sparse.values.name)
+
+
+def operator_of(node: ir.Node | None) -> str:
+    """Gives a node's operator, with its domain unless that is the standard one, or "" for no node."""
     if node is None:
         return ""
-    return str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """Lists a node's inputs, without the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
 
 
-def _subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    """Lists the graphs in a node's attributes."""
+    values = (attribute.value for attribute in node.attributes.values())
+    each = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
+    return [item for item in each if isinstance(item, ir.Graph)]
 
 
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def reads_of(node: ir.Node) -> list[ir.Value]:
+    """Lists a node's inputs, and the values that its subgraphs read."""
+    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
+    return [value for each in (node, *inner) for value in inputs_of(each)]
+
+
+def dataflow(nodes: Iterable[ir.Node]) -> nx.DiGraph:
+    """Makes a graph with an edge wherever one node reads the numbers of another, not only a shape."""
+    flow = nx.DiGraph()
     for node in nodes:
-        yield node
-        for graph in _subgraphs(node):
-            yield from all_nodes(graph.node)
+        flow.add_node(node)
+        sources = map(ir.Value.producer, reads_of(node)) if operator_of(node) != "Shape" else ()
+        flow.add_edges_from((source, node) for source in sources if source is not None)
+    return flow
 
 
-def reads_of(node: NodeProto) -> list[str]:
-    """With all that its subgraphs read, which may be the outer graph's."""
-    names = [name for inner in all_nodes([node]) for name in inner.input]
-    names += [
-        port.name for inner in all_nodes([node]) for graph in _subgraphs(inner) for port in graph.output
-    ]
-    return list(filter(None, names))
-
-
-def needed(nodes: Sequence[NodeProto], results: Iterable[str], shapes_count: bool = True) -> list[NodeProto]:
-    """Those that the results need. Unless `shapes_count`, a value is not needed for its shape alone."""
-    live, kept = set(results), []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.output):
-            live.update(reads_of(node) if shapes_count or operator_of(node) != "Shape" else ())
-            kept.append(node)
-    return kept[::-1]
+def computed_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Finds the nodes whose numbers reach an output. The others are needed only for their shapes."""
+    last = [node for value in graph.outputs if (node := value.producer()) is not None]
+    return {node for layer in nx.bfs_layers(dataflow(graph).reverse(copy=False), last) for node in layer}

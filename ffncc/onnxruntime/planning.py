@@ -17,6 +17,7 @@ from ffncc.hosts.report import ModelReport
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
+from ffncc.onnxruntime.diagnosis import diagnose
 from ffncc.onnxruntime.library import Kernels
 from ffncc.onnxruntime.model import Model, operator_of
 from ffncc.onnxruntime.partitioning import partition_model
@@ -37,9 +38,10 @@ class Planner:
 
     def __init__(self, model: Model, sample: Sample | None, options: Options, folder: Path) -> None:
         self.model, self.sample, self.options = model, sample, dataclasses.replace(options, sample=None)
+        self.limit = max(options.tolerance, HOST_ROUNDING)
         self.weights = fingerprints(model.contents())
-        self.cut, self.facts = partition_model(model)
-        if not self.cut.partitions:
+        self.partitioning, self.shapes = partition_model(model)
+        if not self.partitioning.partitions:
             left = (f"{name}: {why}" for name, why in self._left().items())
             reasons = sorted(left, key=lambda line: not any(word in line for word in _PRODUCTS))[:3]
             raise UnsupportedError(
@@ -47,13 +49,17 @@ class Planner:
             )
         decodes = is_decoder(model)
         self.parts = {
-            each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.cut.partitions
+            each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.partitioning.partitions
         }
         self._kernels: dict[Partition, Kernels] = {}  # Those of the last session keep their checksums.
-        self.rewriter = Rewriter(model, self.cut, folder)
+        self.rewriter = Rewriter(model, self.partitioning, folder)
 
     def read_plan(self, path: AnyPath, settings: Mapping[str, Any]) -> ModelPlan:
-        return read_plan(path, list(self.parts.values()), self.weights, settings)
+        """Opens a saved plan. A partition that the release which wrote it did not find is compiled now."""
+        plan = read_plan(path, list(self.parts.values()), self.weights, settings)
+        if new := [part for part in self.parts.values() if part.graph.name not in plan.entries]:
+            plan.entries.update(ModelPlan.of(compile_each(new), self.weights, self.options).entries)
+        return plan
 
     def plan(self) -> ModelPlan:
         assert self.sample
@@ -77,21 +83,29 @@ class Planner:
         """Each part holds the tolerance by itself, and together they may not."""
         assert self.sample
         error = judge(self._run(outcome.blocks), self.sample.expected).error or 0
-        if error <= max(self.options.tolerance, HOST_ROUNDING) or self.options.gelu != "auto":
+        if error <= self.limit or self.options.gelu != "auto":
             return outcome
         why = "the whole model would lose more than the tolerance; a sample would let some layers round"
         return Outcome(self._exact(), dict.fromkeys(outcome.blocks, why), outcome.quality)
 
     def _spent(self, sample: Sample) -> Outcome:
         exact = self._exact()
-        names = list(dict.fromkeys(name for partition in self.parts for name in partition.inputs))
+        names = list(dict.fromkeys(value.name for partition in self.parts for value in partition.inputs))
         recording = self.session(exact, quiet=True, shown=names)
         for feeds in sample.batches:
             values = dict(zip(names, recording.run(names, feeds), strict=True))
             for partition, part in self.parts.items():
-                part.record(*(values[name] for name in partition.inputs))
+                part.record(*(values[value.name] for value in partition.inputs))
         del recording, values
-        return spend(list(exact), sample.expected, lambda blocks: self._run(exact | dict(blocks)))
+        try:
+            return spend(list(exact), sample.expected, lambda blocks: self._run(exact | dict(blocks)))
+        except AccuracyError as error:
+            raise self._failure(str(error)) from error
+
+    def _failure(self, problem: str) -> AccuracyError:
+        assert self.sample
+        reason = diagnose(self.model, self.shapes, self.partitioning, self.sample, self.limit)
+        return AccuracyError(f"{problem}; {reason}")
 
     def _run(self, blocks: Mapping[Subgraph, Compiled]) -> Results:
         assert self.sample
@@ -112,8 +126,8 @@ class Planner:
         """With the quality of that very session."""
         assert self.sample
         quality = judge(self.sample.results(session), self.sample.expected)
-        if not (quality.error or 0) <= max(self.options.tolerance, HOST_ROUNDING):
-            raise AccuracyError(
+        if not (quality.error or 0) <= self.limit:
+            raise self._failure(
                 f"the result is past the tolerance of {self.options.tolerance:g}: {quality.describe()}"
             )
         return dataclasses.replace(plan, quality=quality)
@@ -121,15 +135,15 @@ class Planner:
     def report(self, plan: ModelPlan) -> ModelReport:
         graphs = [partition.graph for partition in self.parts]
         report = plan.report({g.name: plan.replaced(g.name, "partition", g) for g in graphs}, self._left())
-        fused = sum(operator_of(operation.node) == ATTENTION for operation in self.cut.left)
+        fused = sum(operator_of(operation.node) == ATTENTION for operation in self.partitioning.left)
         return dataclasses.replace(report, attention=fused)
 
     def _left(self) -> dict[str, str]:
         """Nodes of one operator and reason share a line. Arithmetic on shapes and masks gets none."""
         alike = defaultdict(list)
-        for operation, reason in self.cut.left.items():
+        for operation, reason in self.partitioning.left.items():
             node = operation.node
-            is_plumbing = all(self.facts.types.get(name) in _NO_FLOATS for name in node.output)
+            is_plumbing = all(self.shapes.types.get(value) in _NO_FLOATS for value in node.outputs)
             if not is_plumbing and operator_of(node) not in (ATTENTION, "Identity"):
                 alike[node.op_type, reason].append(operation.name)
         return {

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+import onnx_ir as ir
+from onnx import TensorProto, helper
 
 from ffncc.hosts.partitioner import Partition, Partitioning
 from ffncc.onnxruntime.library import LIBRARY, PAGE, Kernels, Packed, write_library
@@ -35,16 +36,17 @@ def _next_page(file: BinaryIO) -> int:
 class Rewriter:
     """Writes in a private `folder`. The initializers that stay the host's are written once."""
 
-    def __init__(self, model: Model, cut: Partitioning, folder: Path) -> None:
+    def __init__(self, model: Model, partitioning: Partitioning, folder: Path) -> None:
         self.folder, self._new_name = folder, model.new_name
-        self._steps = [step if isinstance(step, Partition) else step.node for step in cut.steps]
+        self._steps = [step if isinstance(step, Partition) else step.node for step in partitioning.steps]
         self._frame = onnx.ModelProto()
         self._frame.CopyFrom(model.frame)
-        read = {name for step in self._steps if isinstance(step, NodeProto) for name in reads_of(step)}
+        read = {value for step in self._steps if isinstance(step, ir.Node) for value in reads_of(step)}
         with (folder / DATA).open("wb") as file:
             file.write(DATA_SIGNATURE)
-            for name in filter({*read, *model.outputs}.__contains__, model.initializers):
-                self._frame.graph.initializer.append(_stored(model.tensor(name), file))
+            for name, value in model.graph.initializers.items():
+                if value in read or value.is_graph_output():
+                    self._frame.graph.initializer.append(_stored(model.initializer(name), file))
             self._end = file.tell()
 
     def write(self, kernels: Mapping[Partition, Kernels]) -> None:
@@ -69,14 +71,15 @@ class Rewriter:
         graph, tensors = proto.graph, _Tensors(self._new_name)
         for step in self._steps:
             if isinstance(step, Partition):
-                inputs = [tensors.name(kernels[step].hot), tensors.name(kernels[step].cold), *step.inputs]
-                name, number = f"ffncc: {step.graph.name}", numbers[step]
-                step = helper.make_node(
-                    "Partition", inputs, list(step.outputs), name, None, DOMAIN, number=number
-                )
-            graph.node.append(step)
-            if step.domain == DOMAIN:
-                graph.node[-1].domain = domain
+                node = graph.node.add(op_type="Partition", domain=DOMAIN, name=f"ffncc: {step.graph.name}")
+                node.input.extend([tensors.name(kernels[step].hot), tensors.name(kernels[step].cold)])
+                node.input.extend(value.name for value in step.inputs)
+                node.output.extend(value.name for value in step.outputs)
+                node.attribute.append(helper.make_attribute("number", numbers[step]))
+            else:
+                ir.serde.serialize_node_into(node := graph.node.add(), step)
+            if node.domain == DOMAIN:
+                node.domain = domain
         proto.opset_import.add(domain=domain, version=1)
         listed = {port.name for port in graph.output}
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in shown if name not in listed)

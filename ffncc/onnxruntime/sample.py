@@ -13,7 +13,7 @@ from onnx import helper
 from ffncc.hosts.quality import Results, is_narrow_row, mean_pooled, narrow_as_one, next_words
 from ffncc.hosts.text import Batch
 from ffncc.ir import Array
-from ffncc.onnxruntime.model import Model, operator_of
+from ffncc.onnxruntime.model import Model, inputs_of, operator_of
 from ffncc.onnxruntime.session import plain_session
 from ffncc.support.arrays import is_torch
 from ffncc.support.errors import InputError, raise_if_out_of_memory
@@ -110,9 +110,9 @@ def _fed(port: onnx.ValueInfoProto, batch: Mapping[str, Any]) -> Array:
 def _made_up(model: Model) -> Iterator[Feeds]:
     """Guesses at inputs that it runs on, of which the first has padding."""
     rng, tables = np.random.default_rng(0), {}
-    for node in model.nodes:
-        if operator_of(node) == "Gather" and (table := model.initializers.get(node.input[0])) and table.shape:
-            tables[node.input[1]] = table.shape.numpy()[0]
+    for table, ids in (inputs_of(node) for node in model.graph if operator_of(node) == "Gather"):
+        if table.const_value is not None and table.const_value.shape:
+            tables[ids.name] = table.const_value.shape.numpy()[0]
     for batch, length in ((_BATCH, _LENGTH), (1, _LENGTH), (1, 1), (1, 4096)):
         feeds = {}
         for port in model.frame.graph.input:

@@ -54,9 +54,15 @@ def session_options(threads: int | None, quiet: bool = False) -> Any:
     return options
 
 
-def plain_session(model: Path | onnx.ModelProto, threads: int | None) -> Any:
+def plain_session(model: Path | onnx.ModelProto, threads: int | None, weights: Mapping[str, Any] = {}) -> Any:
+    """Opens the original model, with `weights` in place of the initializers of those names."""
     options = session_options(threads, quiet=True)
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
     options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's suffix
     options.add_session_config_entry("session.disable_prepacking", "1")  # It runs only once.
     source = model if isinstance(model, Path) else model.SerializeToString()
-    return ort.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
+    session = ort.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
+    session.borrowed = values  # It reads them in place.
+    return session

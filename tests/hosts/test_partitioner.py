@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -137,6 +138,18 @@ def test_a_change_in_place_reaches_through_a_view():
     model.op("negate_in_place", model.op("same", y))
     [partition] = model.cut(y).partitions
     assert list(partition.outputs) == [y]
+
+
+@pytest.mark.parametrize("number", [np.inf, np.nan])
+def test_a_weight_that_is_not_finite_costs_only_its_own_operation(number):
+    model, x = Model(), "x"
+    for _ in range(5):
+        x = model.op("dense", x)
+    broken = model.operations[2]
+    model.arrays[broken.inputs[1]][0, 0] = number
+    with np.errstate(invalid="ignore"):
+        made = find_partitions(model.operations, [x], model)
+    assert matmul_counts(made) == [2, 2] and list(made.left) == [broken]
 
 
 def test_a_partition_that_cannot_be_lifted_is_left_with_the_cause():

@@ -30,6 +30,11 @@ class Builder:
         self.nodes.append(helper.make_node(operator, map(self.value, operands), [name], name, **attributes))
         return name
 
+    def several(self, count, operator, *operands, **attributes):
+        name = self(operator, *operands, **attributes)
+        self.nodes[-1].output.extend(f"{name}.{place}" for place in range(1, count))
+        return list(self.nodes[-1].output)
+
     def dense(self, x, width=WIDTH, depth=WIDTH):
         product = self("MatMul", x, self.rng.standard_normal((depth, width)) / depth**0.5)
         return self("Add", product, self.rng.standard_normal(width) / 10)
@@ -40,7 +45,9 @@ class Builder:
     def model(self, *outputs):
         ports = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, ports, self.stored)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+        domains = sorted({node.domain for node in self.nodes} | {""})
+        opsets = [helper.make_opsetid(domain, 1 if domain else 18) for domain in domains]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         return onnx.shape_inference.infer_shapes(model)
 
 

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -104,8 +105,10 @@ def filled(b, x, fill):
     [
         (True, lambda b: b("Softmax", b("Add", filled(b, scores(b), LOWEST), "mask"))),
         (True, lambda b: b("Softmax", b("Where", b("Greater", "mask", 0.0), -np.inf, scores(b)), axis=2)),
-        (False, lambda b: b("Softmax", filled(b, scores(b), -10.0))),
-        (False, lambda b: b("Softmax", filled(b, b("Add", scores(b), filled(b, 0.0, LOWEST)), LOWEST))),
+        (True, lambda b: b("Softmax", filled(b, scores(b), -10.0))),
+        (True, lambda b: b("Softmax", filled(b, b("Add", scores(b), filled(b, 0.0, LOWEST)), LOWEST))),
+        (False, lambda b: b("Softmax", filled(b, scores(b), "mask"))),
+        (False, lambda b: b("Softmax", b("Mul", filled(b, scores(b), -10.0), 2.0))),
         (False, lambda b: b("Softmax", scores(b), axis=1)),
         (False, lambda b: b("Softmax", b("Mul", b("Add", scores(b), "mask"), 2.0))),
         (False, lambda b: b("Softmax", b("Div", 2.0, scores(b)))),
@@ -121,6 +124,48 @@ def test_only_what_is_exactly_attention_is_fused(fused, weights):
     assert_same(
         session, original, {n: b.rng.standard_normal((20, 4, 4), np.float32) for n in names} | {"x": X}
     )
+
+
+MASKINGS = {
+    "add": lambda b, x, place, fill: b("Add", x, b("Where", f"mask{place}", 0.5, fill)),
+    "keep": lambda b, x, place, fill: b("Where", f"mask{place}", x, fill),
+    "fill": lambda b, x, place, fill: b("Where", f"mask{place}", fill, x),
+}
+FILLS = [-np.inf, LOWEST, -1e4, -2.0, 0.0]
+
+
+@pytest.mark.parametrize("target", WIDTHS)
+def test_masks_hide_what_they_hide_in_the_original(target):
+    """Every order of up to three masks, on keys, values and whole rows that are NaN, infinite or huge."""
+    b, outputs = Builder(), []
+    q, k, v = (b.input(name, *[None] * 4) for name in "qkv")
+    masks = [b.input(f"mask{place}", *[None] * 4, kind=TensorProto.BOOL) for place in range(3)]
+    for kinds in (kinds for count in (1, 2, 3) for kinds in itertools.product(MASKINGS, repeat=count)):
+        for first_fill, zeroes_nan in itertools.product(FILLS if len(kinds) == 1 else [-np.inf], (0, 1)):
+            x = b("Mul", b("MatMul", q, k), 0.5)
+            for place, kind in enumerate(kinds):
+                x = MASKINGS[kind](b, x, place, b.rng.choice(FILLS) if place else first_fill)
+            weights = b("Softmax", x)
+            outputs.append(
+                b("MatMul", b("Where", b("IsNaN", weights), 0.0, weights) if zeroes_nan else weights, v)
+            )
+    session, original = accelerated(
+        b, *outputs, target=target, sizes={"q": (0, 2, 2, 2)} | dict.fromkeys([k, v, *masks], (1, 2, 2, 2))
+    )
+    assert session.ffncc_report.attention == len(outputs)
+    for keys, spoiled, number in itertools.product([3, 37], "qkv", [np.nan, np.inf, -np.inf, 1e37]):
+        shapes = {"q": (4, 2, 5, 1), "k": (4, 2, 1, keys), "v": (4, 2, keys, 3)}
+        feeds = {name: b.rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        feeds[spoiled][b.rng.random(shapes[spoiled]) < 1 / feeds[spoiled][0].size] = number
+        for name, shape in zip(masks, [(4, 1, 1, keys), (1, 2, 5, keys), (4, 1, 5, 1)], strict=True):
+            feeds[name] = (
+                b.rng.random(shape) < np.array([0, 0.3, 0.7, 1])[-shape[0] :, None, None, None] * 0.99
+            )
+        for y, expected in zip(
+            *(each.run(outputs, feeds | {"x": X}) for each in (session, original)), strict=True
+        ):
+            # A score near -1e4 keeps only three decimals.
+            np.testing.assert_allclose(y, expected, rtol=3e-3, atol=3e-3, strict=True)
 
 
 def test_weights_that_are_an_output_stay_the_hosts():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 import torch
 import transformers
@@ -11,10 +12,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 import ffncc
-from ffncc.onnxruntime.facts import Facts
 from ffncc.onnxruntime.model import Model
 from ffncc.onnxruntime.partitioning import partition_model
-from ffncc.onnxruntime.tidy import with_shapes_from_afar, without_detours
+from ffncc.onnxruntime.simplify import hoist_shapes, simplify
 from tests.onnxruntime.models import HEADS, WIDTH, WORDS, Builder, assert_same, plain, text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -162,6 +162,10 @@ ONE = onnx.numpy_helper.from_array(np.ones(1, np.int64))
 STEPS = [
     *(flattened_product, swapped_in_three_axes, expanded),
     lambda b, x, y: b("Add", x, y),
+    lambda b, x, y: b("Expand", x, b("Slice", b("Shape", b("Unsqueeze", y, [3])), [-9], [-99], [0], [-1])),
+    lambda b, x, y: b(
+        "Expand", x, b("Concat", *b.several(2, "Split", b("Identity", [1, 4]), num_outputs=2), axis=0)
+    ),
     lambda b, x, y: b("Reshape", x, b("Shape", y)),
     lambda b, x, y: b("Reshape", x, b("Concat", size(b, y, 1), [-1, 0], axis=0)),
     lambda b, x, y: b("Reshape", x, b("Concat", [1], b("Mul", size(b, y, 0), size(b, x, 1)), [-1], axis=0)),
@@ -175,7 +179,7 @@ STEPS = [
 
 @settings(max_examples=200)
 @given(st.data())
-def test_tidying_changes_nothing_whatever_the_sizes_turn_out_to_be(data):
+def test_simplifying_changes_nothing_whatever_the_sizes_turn_out_to_be(data):
     b = Builder()
     values = [b.input(name, "batch", "length", 4) for name in "xy"]  # The names prove nothing.
     for _ in range(data.draw(st.integers(1, 5))):
@@ -190,8 +194,8 @@ def test_tidying_changes_nothing_whatever_the_sizes_turn_out_to_be(data):
         (original := plain(proto)).run(None, feeds)
     except Exception:
         assume(False)
-    facts = Facts(model := Model(proto))
-    nodes = with_shapes_from_afar(without_detours(model.nodes, facts), facts)
+    model = Model(proto)
+    hoist_shapes(model, simplify(model))
     proto.graph.ClearField("node")
-    proto.graph.node.extend(nodes)
+    proto.graph.node.extend(map(onnx_ir.to_proto, model.graph))
     assert_same(plain(proto), original, feeds)

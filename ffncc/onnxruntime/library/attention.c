@@ -1,8 +1,10 @@
 
-/* The operator softmax(scale * q @ k + masks) @ v, in float32. Its inputs are q, k, v and any masks, and all
- * broadcast as in MatMul and Add. `axes` says where q, k, v and the result keep each of the formula's axes, so
- * that none of them is transposed in memory. */
+/* The operator softmax(masked(scale * q @ k)) @ v, in float32. Its inputs are q, k, v and any masks, and all
+ * broadcast as in MatMul and Add. The masks apply in order: each is added to the scores, or is a condition of
+ * ones and zeros that puts its fill in their place. `axes` says where q, k, v and the result keep each of the
+ * formula's axes, so that none of them is transposed in memory. */
 enum { Q, K, V, RESULT, FIRST_MASK, OPERANDS = FIRST_MASK + MOST_MASKS };
+enum { ADD, FILL_WHERE_TRUE, FILL_WHERE_FALSE }; /* MaskKind, in attention.py */
 enum { BATCH, HEAD, ROW, COLUMN };
 enum { QUERIES_AT_ONCE = 24 }; /* Their scores stay in the first cache up to about 256 keys. */
 /* Handing work to another thread pays from about this many multiplications. */
@@ -17,8 +19,8 @@ typedef struct {
   crew crew;
   const target *target;
   size_t rank, masks;
-  int64_t axes[4 * FIRST_MASK], zeroes_nan;
-  float scale;
+  int64_t axes[4 * FIRST_MASK], mask_kinds[MOST_MASKS], zeroes_nan;
+  float scale, fills[MOST_MASKS];
 } attention_kernel;
 
 struct attention_job {
@@ -54,6 +56,12 @@ static status create_attention(const definition *op, const void *api, const void
     for (const int64_t *axis = own.axes + operand * own.rank; axis < own.axes + (operand + 1) * own.rank; axis++)
       seen |= (size_t)*axis < own.rank ? 1 << *axis : 0;
     is_sound = seen + 1 == (size_t)1 << own.rank;
+  }
+  if (is_sound && own.masks) {
+    size_t kinds = MOST_MASKS, fills = MOST_MASKS;
+    TRY(ort.ints_attribute(node, "mask_kinds", own.mask_kinds, &kinds));
+    TRY(ort.floats_attribute(node, "fills", own.fills, &fills));
+    is_sound = kinds == own.masks && fills == own.masks;
   }
   if (!is_sound) return refuse("an attention node is malformed: %s", NOT_OURS);
   if (!(*made = open_kernel(sizeof own))) return out_of_memory();
@@ -144,7 +152,8 @@ __attribute__((visibility("default"))) status RegisterCustomOps(void *options, c
   status failure = NULL;
   pthread_mutex_lock(&common.lock);
   if (!known) {
-    for (size_t i = 0; i < sizeof places / sizeof *places; i++) memcpy((void **)&ort + i, functions + places[i], sizeof(void *));
+#define FIND(offset, api_name, result, name, parameters) memcpy(&ort.name, functions + offset, sizeof(void *));
+    ORT_FUNCTIONS(FIND)
     failure = ort.make_domain(model.domain, &domain);
     if (!failure) failure = ort.add_operator(domain, &partition_operator);
     if (!failure) failure = ort.add_operator(domain, &attention_operator);

@@ -11,29 +11,30 @@ enum { MOST_AXES = 32 };
 typedef struct failure *status; /* NULL if all is well */
 typedef void task(void *shared, size_t seat);
 
-static struct {
-  status (*make_status)(int code, const char *message);
-  status (*make_domain)(const char *name, void **domain);
-  status (*add_operator)(void *domain, const void *definition);
-  status (*add_domain)(void *options, void *domain);
-  status (*data_of)(const void *value, void **data);
-  status (*rank_of)(const void *layout, size_t *rank);
-  status (*sizes_of)(const void *layout, int64_t *sizes, size_t rank);
-  status (*layout_of)(const void *value, void **layout);
-  status (*float_attribute)(const void *node, const char *name, float *value);
-  status (*int_attribute)(const void *node, const char *name, int64_t *value);
-  status (*input)(const void *call, size_t place, const void **value);
-  status (*output)(void *call, size_t place, const int64_t *sizes, size_t rank, void **value);
-  void (*free_layout)(void *layout);
-  status (*ints_attribute)(const void *node, const char *name, int64_t *values, size_t *count);
-  status (*count_inputs)(const void *node, size_t *count);
-  status (*count_outputs)(const void *node, size_t *count);
-  status (*constant_input)(const void *node, size_t place, int *is_constant, const void **value);
-  status (*in_parallel)(const void *call, task *work, size_t seats, size_t batches, void *shared);
-} ort;
+/* Each function's offset in OrtApi and its name there, then its result, name and parameters here. */
+#define ORT_FUNCTIONS(X) \
+  X(0, CreateStatus, status, make_status, (int code, const char *message)) \
+  X(26, CreateCustomOpDomain, status, make_domain, (const char *name, void **domain)) \
+  X(27, CustomOpDomain_Add, status, add_operator, (void *domain, const void *definition)) \
+  X(28, AddCustomOpDomain, status, add_domain, (void *options, void *domain)) \
+  X(51, GetTensorMutableData, status, data_of, (const void *value, void **data)) \
+  X(61, GetDimensionsCount, status, rank_of, (const void *layout, size_t *rank)) \
+  X(62, GetDimensions, status, sizes_of, (const void *layout, int64_t *sizes, size_t rank)) \
+  X(65, GetTensorTypeAndShape, status, layout_of, (const void *value, void **layout)) \
+  X(85, KernelInfoGetAttribute_float, status, float_attribute, (const void *node, const char *name, float *value)) \
+  X(86, KernelInfoGetAttribute_int64, status, int_attribute, (const void *node, const char *name, int64_t *value)) \
+  X(90, KernelContext_GetInput, status, input, (const void *call, size_t place, const void **value)) \
+  X(91, KernelContext_GetOutput, status, output, (void *call, size_t place, const int64_t *sizes, size_t rank, void **value)) \
+  X(99, ReleaseTensorTypeAndShapeInfo, void, free_layout, (void *layout)) \
+  X(162, KernelInfoGetAttributeArray_float, status, floats_attribute, (const void *node, const char *name, float *values, size_t *count)) \
+  X(163, KernelInfoGetAttributeArray_int64, status, ints_attribute, (const void *node, const char *name, int64_t *values, size_t *count)) \
+  X(230, KernelInfo_GetInputCount, status, count_inputs, (const void *node, size_t *count)) \
+  X(231, KernelInfo_GetOutputCount, status, count_outputs, (const void *node, size_t *count)) \
+  X(249, KernelInfoGetConstantInput_tensor, status, constant_input, (const void *node, size_t place, int *is_constant, const void **value)) \
+  X(274, KernelContext_ParallelFor, status, in_parallel, (const void *call, task *work, size_t seats, size_t batches, void *shared))
 
-static const short places[] = {0, 26, 27, 28, 51, 61, 62, 65, 85, 86, 90, 91, 99, 163, 230, 231, 249, 274};
-_Static_assert(sizeof places / sizeof *places == sizeof ort / sizeof(void *), "one place for each function");
+#define DECLARE(offset, api_name, result, name, parameters) result (*name) parameters;
+static struct { ORT_FUNCTIONS(DECLARE) } ort;
 
 typedef struct {
   void *const *(*functions)(uint32_t version);
