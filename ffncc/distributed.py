@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from ffncc.support.options import DEFAULT_TOLERANCE, Options
 
 # Ranks finish reading and compiling at different times, and the first one waits for the last.
 DEFAULT_TIMEOUT_SECONDS = 300.0
+# How far the ranks' signatures of a token may differ, against its largest value. CPUs differ in last bits.
+_SAME_INPUT = 1e-5
 
 
 class RankError(Error):
@@ -77,7 +79,14 @@ class ShardedBlock:
 
     def __call__(self, x: Any, residual: Any = None) -> Any:
         leading, rows = self._ports.rows(x, residual)
-        return like(x, self._compute(self._part, rows).reshape(*leading, self._part.width))
+        term, own = contribution(self._part, rows[0], None), _signatures(rows[0])
+        total = self._sum(np.concatenate([term.ravel(), own]))
+        with np.errstate(all="ignore"):
+            distances = np.abs(total[term.size :] / self.ranks - own)
+            if np.any(distances > _SAME_INPUT * np.abs(rows[0]).max(-1)):
+                raise InputError(f"rank {self.rank}: the ranks passed different inputs; broadcast one first")
+        y = finish(self._part, total[: term.size].reshape(term.shape), *rows)
+        return like(x, y.reshape(*leading, self._part.width))
 
     def _compile(self, settings: dict[str, Any], graph: Graph) -> Function:
         compiled = compile(graph, **settings)
@@ -157,6 +166,16 @@ class _JointReference(Reference):
         rows = np.full(ROUNDING_DRAWS, token)
         chosen = self.router.exact[rows] if self.router else None
         return self.compute(self.part.map(rounded, rounded), self.inputs(rows), chosen)
+
+
+def _signatures(rows: Array) -> Array:
+    """One number for each token. It travels with the all-reduce, and shows whether the inputs agree."""
+    return rows @ _direction(rows.shape[-1])
+
+
+@cache
+def _direction(width: int) -> Array:
+    return (np.random.default_rng(0).standard_normal(width) / np.sqrt(width)).astype(np.float32)
 
 
 def _world(timeout: timedelta) -> dist.ProcessGroup:

@@ -17,7 +17,7 @@ from ffncc.hosts.report import ModelReport
 from ffncc.onnxruntime.library import LIBRARY
 from ffncc.runtime.memory import Bytes
 from ffncc.support.errors import UnsupportedError
-from ffncc.support.machine import default_threads
+from ffncc.support.machine import default_threads, on_given_cores
 
 MODEL = "model.onnx"
 _PROVIDERS = ["CPUExecutionProvider"]
@@ -36,7 +36,8 @@ class Session(ort.InferenceSession):  # type: ignore[misc]
         for name, value in self._lent.items():
             options.add_initializer(name, value)
         options.register_custom_ops_library(str(folder / LIBRARY))
-        super().__init__(folder / MODEL, options, _PROVIDERS, enable_fallback=0)
+        with on_given_cores():
+            super().__init__(folder / MODEL, options, _PROVIDERS, enable_fallback=0)
         self.disable_fallback()
 
     def set_providers(self, *_: object, **__: object) -> NoReturn:

@@ -12,7 +12,7 @@ from torch import nn
 from ffncc.hosts.plan import ModelPlan
 from ffncc.hosts.report import ModelReport
 from ffncc.pytorch.code import Patch
-from ffncc.pytorch.memory import have_aliases, unmap_file_pages
+from ffncc.pytorch.memory import have_aliases, is_foreign, unmap_file_pages
 from ffncc.pytorch.packed import PackedWeight, pack, refuse_change, unpack
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.seals import digest_of, sealed, unchanged
@@ -100,7 +100,7 @@ def release_originals(model: nn.Module) -> list[str]:
     aliased = have_aliases(originals, [weight for runner in runners for weight in runner.weights])
     unmap_file_pages(originals)
     for (table, name), is_aliased in zip(loans, aliased, strict=True):
-        if not is_aliased:
+        if not (is_aliased or is_foreign(table[name])):
             del table[name]
     tied = {
         r.launcher.name: each for r in runners for each in r.weights if not isinstance(each, PackedWeight)

@@ -14,7 +14,12 @@ import torch
 # Bits of an entry in /proc/self/pagemap; Documentation/admin-guide/mm/pagemap.rst in Linux.
 _PRESENT, _SWAPPED, _FROM_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPS = Path("/proc/self/maps")
+ALIAS_WARNING = (
+    "something else, such as a state dict or a NumPy array, shares the memory of %s. Each call reads such "
+    "weights to see if they changed, which is slow. Delete the alias, or make the parameter from a clone"
+)
 _storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def _holders(tensor: torch.Tensor) -> tuple[int, int]:
@@ -28,6 +33,29 @@ _ALONE = _holders(torch.empty(1, device="cpu"))
 
 def is_shared(tensor: torch.Tensor) -> bool:
     return _holders(tensor) != _ALONE
+
+
+def _deleter(storage: torch.UntypedStorage) -> int | None:
+    """The function that frees its memory, which tells who made it. Python has no other way to ask.
+
+    c10::StorageImpl holds it right after the data pointer. Under another layout this gives a word that
+    differs for each storage, so that all of them count as foreign.
+    """
+    words = list((ctypes.c_void_p * 8).from_address(storage._cdata))
+    return words[words.index(storage.data_ptr()) + 1] if storage.data_ptr() in words[:-1] else storage._cdata
+
+
+_OWN = _deleter(torch.UntypedStorage(8, device="cpu"))
+_SLICE = _deleter(torch.UntypedStorage(8, device="cpu")[:4])
+
+
+def is_foreign(tensor: torch.Tensor) -> bool:
+    """Whether its memory has an owner that PyTorch cannot count: an array, a buffer or another process."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.is_shared():
+        return True
+    is_own = storage.resizable() or is_copy_on_write(tensor) or _deleter(storage) == _OWN
+    return not (is_own or is_from_checkpoint(tensor))
 
 
 def have_aliases(tensors: Sequence[torch.Tensor], elders: Sequence[object]) -> list[bool]:
@@ -84,9 +112,10 @@ def unmap_pages(address: int, size: int) -> None:
             ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
 
-def is_from_file(tensor: torch.Tensor) -> bool:
-    """Whether it lies in a private mapping of a file, as a checkpoint's tensors do."""
-    if tensor.untyped_storage().resizable() or not _MAPS.exists():
+def is_from_checkpoint(tensor: torch.Tensor) -> bool:
+    """Whether it is a slice of a file that PyTorch mapped privately, as safetensors and `torch.load` do."""
+    storage = tensor.untyped_storage()
+    if storage.resizable() or is_copy_on_write(tensor) or _deleter(storage) != _SLICE or not _MAPS.exists():
         return False
     for line in _MAPS.read_bytes().splitlines():
         span, rights, _, _, inode = line.split()[:5]

@@ -14,6 +14,7 @@ from ffncc.pytorch.build import Team, check
 from ffncc.pytorch.discover import discover
 from ffncc.pytorch.gpu import losers, narrow_dtype
 from ffncc.pytorch.install import install, is_accelerated, release_originals
+from ffncc.pytorch.memory import ALIAS_WARNING
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Site
 from ffncc.pytorch.weights import stored_arrays
@@ -38,12 +39,7 @@ def accelerate(model: Model, ffn_only: bool = False, plan: AnyPath | None = None
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         report = _replace(model, ffn_only, plan, settings, options)
     if aliased := release_originals(model):
-        LOG.warning(
-            "something else, such as a state dict, shares the memory of %d weights (first %s). "
-            "Each call reads them to see if they changed, which is slow, until that is deleted",
-            len(aliased),
-            aliased[0],
-        )
+        LOG.warning(ALIAS_WARNING, f"{len(aliased)} weights (first {aliased[0]})")
     trim_heap()
     LOG.info("accelerated %s:\n%r", type(model).__name__, report)
     return model

@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ffncc.pytorch.facts import Fact
-from ffncc.pytorch.memory import is_from_file, is_shared, unmap_file_pages
+from ffncc.pytorch.memory import is_copy_on_write, is_from_checkpoint, is_shared, unmap_file_pages
 from ffncc.pytorch.weights import bytes_of
 
 Digest = tuple[int, object]  # of the values, with their layout
 
 _SEAL, _EARLIER = "_ffncc_seal", "_ffncc_earlier"
-_is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _SEALING = threading.Lock()
 
 
@@ -31,7 +30,7 @@ def digest_of(tensor: Tensor) -> Digest:
 
 def sealed(tensor: Tensor) -> Digest | None:
     layout, digest = vars(tensor.untyped_storage()).get(_SEAL, (None, None))
-    return digest if layout == _layout(tensor) and _is_copy_on_write(tensor) else None
+    return digest if layout == _layout(tensor) and is_copy_on_write(tensor) else None
 
 
 def _layout(tensor: Tensor) -> object:
@@ -43,7 +42,7 @@ def _read(tensor: Tensor) -> Digest:
         vars(tensor.untyped_storage()).pop(_SEAL, None)
         digest = xxhash.xxh3_128_intdigest(bytes_of(tensor).data), (tensor.shape, tensor.dtype)
         if not (is_shared(tensor) or tensor.is_shared()):  # type: ignore[no-untyped-call]
-            if is_from_file(tensor):
+            if is_from_checkpoint(tensor):
                 _move_to_the_heap(tensor)
             with suppress(RuntimeError):  # The memory is not PyTorch's, so its owner may write to it.
                 torch._lazy_clone(tensor)

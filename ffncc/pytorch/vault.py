@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ffncc.ir import Array, Weight
 from ffncc.pytorch.launcher import Launcher
-from ffncc.pytorch.memory import is_shared
+from ffncc.pytorch.memory import is_foreign, is_shared
 from ffncc.pytorch.weights import Part, View, bytes_of, to_array
 from ffncc.support.errors import UnsupportedError
 
@@ -132,7 +132,8 @@ class Vault:
         """Ends the loans that came back unchanged, and says which one was written to."""
         with _LENDING, _disable_current_modes():
             for name, tensor in list(self.loans.items()):
-                is_out = is_shared(tensor)  # Asked first, as a holder may write and then let go.
+                # Asked first, as a holder may write and then let go.
+                is_out = is_shared(tensor) or is_foreign(tensor)
                 if _digest(tensor) != self.entries[name].digest:
                     return f"{name} was written to"
                 if not is_out:

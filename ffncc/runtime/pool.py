@@ -9,7 +9,7 @@ from ffncc.runtime import abi
 from ffncc.runtime.image import LoadedImage
 from ffncc.runtime.memory import HUGE_PAGE, Bytes, address_of, allocate, libc
 from ffncc.support.errors import UnsupportedError
-from ffncc.support.machine import after_fork
+from ffncc.support.machine import after_fork, on_given_cores
 
 
 class ThreadPool:
@@ -31,7 +31,7 @@ class ThreadPool:
 
     def grow(self, threads: int, image: LoadedImage) -> None:
         """Every image holds the same pool code. The first one's is kept."""
-        with self._lock:
+        with self._lock, on_given_cores():
             self._image = self._image or image
             serve = ctypes.c_void_p(self._image.address("ffncc_serve"))
             # New threads inherit this mask, which leaves signals to the program's own threads.

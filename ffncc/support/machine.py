@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -41,9 +42,46 @@ def cpu_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     return min(quotas, default=math.inf)
 
 
+def given_cores() -> set[int]:
+    """The CPUs that the process was given: the calling thread's, unless OpenMP has pinned that thread.
+
+    With OMP_PROC_BIND set, GNU OpenMP splits the process's CPUs into places as PyTorch loads it, and pins
+    the importing thread to the first.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    own, places = os.sched_getaffinity(0), _openmp_places()
+    return own.union(*places) if places[:1] == [own] else own
+
+
+def _openmp_places() -> list[set[int]]:
+    try:
+        openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return []
+    places = []
+    for place in range(openmp.omp_get_num_places()):
+        cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cpus)
+        places.append(set(cpus))
+    return places
+
+
+@contextmanager
+def on_given_cores() -> Iterator[None]:
+    """Threads that start inside may run on all of `given_cores`. The caller then gets its own mask back."""
+    if not hasattr(os, "sched_getaffinity") or (own := os.sched_getaffinity(0)) == given_cores():
+        yield
+        return
+    os.sched_setaffinity(0, given_cores())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
 def allowed_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, cpu_quota())))
+    return max(1, int(min(len(given_cores()), cpu_quota())))
 
 
 def allowed_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
@@ -67,9 +105,7 @@ def after_fork(in_child: Callable[[], object]) -> None:
 
 def default_threads() -> int:
     """One for each physical core that the process may use. A core's second thread adds no arithmetic."""
-    if not hasattr(os, "sched_getaffinity"):
-        return allowed_threads()
-    return min(allowed_threads(), len(set(map(_siblings, os.sched_getaffinity(0)))))
+    return min(allowed_threads(), len(set(map(_siblings, given_cores()))))
 
 
 @functools.cache

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from ffncc.support.machine import given_cores
+
 _REFERENCE = bytes(1 << 20)  # Hashing it takes a millisecond or two, and lets go of the GIL.
 _SLOWER = 1.5  # than the reference's best
 _LOST_SHARE = 0.2  # of the reference's time, spent off its core
@@ -26,7 +28,7 @@ class Watch:
     """For a kernel that runs on `threads` of this machine's cores."""
 
     def __init__(self, threads: int) -> None:
-        self.cores = os.sched_getaffinity(0)
+        self.cores = given_cores()
         self.threads = min(threads, len(self.cores))
         self.best = math.inf
         self.first = self._read()

@@ -61,6 +61,8 @@ def main(rank, folder):
     seen["errors"]["checkpoint"] = error(block, graph)
     seen["read"] = {key: weight.shape for key, weight in read.items()}
     seen["empty"] = block(torch.ones(0, graph.d_model)).shape
+    x = torch.ones(2, graph.d_model)
+    seen["other inputs"] = [failure(partial(block, x + rank * step)) for step in (1e-7, 0.01)]
     seen["bad layer"] = failure(lambda: ShardedBlock(folder / "model", layer=99 * rank, backend="numpy"))
 
     impatient = ShardedBlock(graph, group=dist.new_group(), backend="numpy")

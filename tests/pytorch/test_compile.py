@@ -263,6 +263,92 @@ def test_code_that_a_kernel_cannot_take_whole_keeps_its_meaning(forward):
         torch.testing.assert_close(*results, rtol=2e-3, atol=1e-4, equal_nan=True)
 
 
+@torch.library.custom_op("ffncc_tests::double", mutates_args=["x"])
+def double_in_place(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+# Each gets a dense layer's result and a spare tensor of its shape.
+WRITES = {
+    "foreach": lambda h, spare: torch._foreach_mul_([h, spare], 2.0),
+    "out": lambda h, spare: torch.add(h, 1, out=spare),
+    "out, to the result": lambda h, spare: torch.sin(spare, out=h),
+    "two outs": lambda h, spare: torch.cummax(spare, 0, out=(h, torch.zeros_like(h).long())),
+    "a flag": lambda h, spare: functional.threshold(h, 0.1, 5.0, True),
+    "an overload": lambda h, spare: torch.ops.aten.mul_.Scalar(h, 3),
+    "a custom operator": lambda h, spare: double_in_place(h),
+    "a strided view": lambda h, spare: h[..., ::2].zero_(),
+    "heads": lambda h, spare: h.unflatten(-1, (4, -1))[:, :, 1].neg_(),
+    "data": lambda h, spare: h.data.clamp_(min=0),
+    "an idle dropout": lambda h, spare: functional.alpha_dropout(h, 0.5, False).relu_(),
+    "a mask": lambda h, spare: h.__setitem__(h > 0, 0.0),
+    "statistics": lambda h, spare: functional.batch_norm(
+        spare.flatten(0, 1), h[0, 0], h[0, 1], training=True
+    ),
+    "transpose_": lambda h, spare: h.transpose_(0, 1),
+    "unsqueeze_": lambda h, spare: h.unsqueeze_(0).squeeze_(0).unsqueeze_(1),
+    "as_strided_": lambda h, spare: h.as_strided_((3, 40), (80, 1)),
+    "the argument's shape": lambda h, spare: spare.transpose_(0, 1),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_in_place_is_kept_whatever_its_name(write, mode):
+    model, change = written(None, **layers()), WRITES[write]
+
+    def forward(x, spare):
+        h, same = model.up(x), model.up(x)
+        odd, before = h[..., 1::2], model.down(h)
+        change(h, spare)
+        return h, same, odd, before, model.down(h)
+
+    with mode():
+        spares = [torch.arange(240.0).reshape(2, 3, 40) for _ in range(2)]
+        found = compiled(forward)(tokens(2, 3), spares[0])
+        torch.testing.assert_close((found, spares[0]), (forward(tokens(2, 3), spares[1]), spares[1]))
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_write_to_an_argument_that_is_a_weight_counts_at_once(accelerated):
+    def story(model, prepare):
+        forward = prepare(lambda x, other: (other.mul_(2), model(x))[1])
+        return forward(tokens(3), torch.ones(40, D)), forward(tokens(3), model.state_dict()["0.weight"])
+
+    model = ffncc.accelerate(mlp(), **IN_NUMPY) if accelerated else mlp()
+    torch.testing.assert_close(story(model, compiled), story(mlp(), lambda forward: forward))
+
+
+def rotary(h, table, change=lambda straight: None):
+    heads = h.view(2, 3, 4, 10).transpose(1, 2)
+    straight = heads * table.cos().unsqueeze(1)
+    change(straight)
+    return straight + torch.cat((-heads[..., 5:], heads[..., :5]), dim=-1) * table.sin().unsqueeze(1)
+
+
+HIDING = {
+    "where": lambda h, bad: torch.where(bad.isfinite(), h + bad, 0.0),
+    "masked_fill": lambda h, bad: (h * bad).masked_fill(~bad.isfinite(), 1.0),
+    "a comparison": lambda h, bad: torch.where(h > 0, h.log(), h),
+    "a slice": lambda h, bad: (h + bad)[..., 3:],
+    "a rotation": lambda h, bad: rotary(h + bad, bad[..., 10:20]),
+    "a rotation with a write": lambda h, bad: rotary(h, bad[..., 10:20], lambda straight: straight.zero_()),
+}
+
+
+@pytest.mark.parametrize("way", HIDING)
+def test_a_value_that_the_code_hides_stays_hidden(way):
+    model, hide = written(None, **layers()), HIDING[way]
+    bad = torch.linspace(-1, 1, 240).reshape(2, 3, 40)
+    bad[0, 1, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+
+    def forward(x, bad):
+        return hide(model.up(x), bad)
+
+    found, expected = compiled(forward)(tokens(2, 3), bad), forward(tokens(2, 3), bad)
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
 def test_an_activation_in_place_does_not_part_a_kernel(launches):
     model = mlp(nn.ReLU(inplace=True))
     assert error(compiled(model)(tokens(3)), model(tokens(3))) < 1e-5 and len(launches) == 1

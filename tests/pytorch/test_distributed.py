@@ -55,6 +55,11 @@ def test_the_joint_check_passes_a_tie_in_the_router_and_refuses_a_wrong_sum(seen
         assert all("AccuracyError" in message and "over 2 ranks" in message for message in rank["wrong"])
 
 
+def test_ranks_that_pass_different_inputs_are_told_unless_only_last_bits_differ(seen):
+    for close, far in (rank["other inputs"] for rank in seen):
+        assert close is None and "different inputs" in far
+
+
 def test_a_rank_reads_half_of_each_matrix(seen):
     half = tiny.D_FF // 2
     assert [seen[1]["read"][key] for key in ("w1", "b1", "w2")] == [

@@ -7,6 +7,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ffncc
@@ -89,6 +90,61 @@ def test_one_number_written_through_an_alias_reaches_the_model(route, is_earlier
     same_state(model, plain[2])
     same_state(copy.deepcopy(model), plain[2])
     assert error(ffncc.accelerate(restore(model), backend="numpy")(tokens(3)), plain[1]) < 1e-5
+
+
+def mapped(values, path, mode):
+    values.tofile(path)
+    return np.memmap(path, np.float32, mode, shape=values.shape)
+
+
+def in_checkpoint(values, path):
+    save_file({"weight": torch.tensor(values)}, path)
+    return load_file(path)["weight"].numpy()
+
+
+BUFFERS = {
+    "an array": lambda values, path: values.copy(),
+    "a private mapping": lambda values, path: mapped(values, path, "c"),
+    "a shared mapping": lambda values, path: mapped(values, path, "r+"),
+    "a checkpoint's array": in_checkpoint,
+}
+WRAPPERS = {
+    "from_numpy": torch.from_numpy,
+    "DLPack": torch.from_dlpack,
+    "frombuffer": lambda array: torch.frombuffer(array, dtype=torch.float32).view(array.shape),
+}
+
+
+@pytest.mark.parametrize(
+    ("buffer", "wrapper", "host"),
+    [
+        *((buffer, wrapper, "accelerate") for buffer in BUFFERS for wrapper in WRAPPERS),
+        *((buffer, "from_numpy", "compile") for buffer in BUFFERS),
+    ],
+)
+def test_a_write_to_the_buffer_behind_a_parameter_reaches_the_model(buffer, wrapper, host, tmp_path, caplog):
+    original, model = mlp(), mlp()
+    array = BUFFERS[buffer](original[0].weight.detach().numpy(), tmp_path / "weight")
+    model[0].weight = nn.Parameter(WRAPPERS[wrapper](array))
+    if host == "compile":
+        model = torch.compile(model, backend="ffncc", options={"backend": "numpy"})
+    else:
+        ffncc.accelerate(model, backend="numpy")
+    for value in (65, -3):
+        assert error(model(tokens(3)), original(tokens(3))) < 1e-5
+        array[7] = original[0].weight[7] = value
+    assert error(model(tokens(3)), original(tokens(3))) < 1e-5 and "shares the memory" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["safetensors", "torch.load", "mapped by torch.load"])
+def test_a_checkpoints_weights_are_not_compared(form, tmp_path, caplog):
+    model, path = mlp(), tmp_path / "checkpoint"
+    (save_file if form == "safetensors" else torch.save)(model.state_dict(), path)
+    state = load_file(path) if form == "safetensors" else torch.load(path, mmap=form != "torch.load")
+    model.load_state_dict(state, assign=True)
+    del state
+    gc.unfreeze()
+    assert not loans(ffncc.accelerate(model, backend="numpy")) and "shares the memory" not in caplog.text
 
 
 def loans(model):

@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 import onnx
 from ffncc.ir import Array, Graph, Weight
-from ffncc.support.machine import after_fork, allowed_threads
+from ffncc.support.machine import after_fork, allowed_threads, on_given_cores
 from ffncc.support.options import Options
 from ffncc_backends.onnx.lower import Lowered, lower
 from ffncc_backends.onnx.residency import kept_out_of_memory
@@ -52,7 +52,8 @@ class _Session:
         return settings
 
     def _open(self, model: bytes | Path, settings: ort.SessionOptions) -> None:
-        self._session = ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+        with on_given_cores():
+            self._session = ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
         _sessions.add(self._session)
 
     def __call__(self, *inputs: Array) -> list[Array]:

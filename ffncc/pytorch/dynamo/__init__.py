@@ -18,6 +18,7 @@ from ffncc.pytorch import operators
 from ffncc.pytorch.dynamo.program import Program
 from ffncc.pytorch.dynamo.rotary import move_rotations
 from ffncc.pytorch.dynamo.survey import Survey
+from ffncc.pytorch.memory import ALIAS_WARNING
 from ffncc.support.errors import InputError, needing_memory
 from ffncc.support.machine import trim_heap
 from ffncc.support.options import Options
@@ -38,7 +39,7 @@ def backend(
             "for a tolerance, call ffncc.accelerate on the model first"
         )
     Options.parse(options or {})
-    survey = Survey(module)
+    survey = Survey(module, example_inputs)
     if survey.obstacle:
         LOG.warning("torch.compile leaves a graph as it is, as %s", survey.obstacle)
         return module.forward
@@ -65,7 +66,7 @@ class _Programs:
             if program is None and self.places:
                 weakref.finalize(args[self.places[0]], _forget, weakref.ref(self), key).atexit = False
             program = programs[key] = self._made(args)
-        return program.run(*args) if program.may_run() else self.survey.module.forward(*args)
+        return program.run(*args) if program.may_run(args) else self.survey.module.forward(*args)
 
     @needing_memory("compiling the graph")
     def _made(self, args: Sequence[Any]) -> Program:
@@ -74,10 +75,7 @@ class _Programs:
         if not program.seal(args):
             gc.collect()  # The cut's own views of the weights.
             if not program.seal(args):
-                LOG.warning(
-                    "something else, such as a state dict, shares the memory of a weight. Each call reads it "
-                    "to see if it changed, which is slow, until that is deleted"
-                )
+                LOG.warning(ALIAS_WARNING, "a weight")
         trim_heap()
         return program
 

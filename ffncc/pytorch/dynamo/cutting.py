@@ -22,8 +22,9 @@ from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
 from ffncc.ir import Array, Weight
 from ffncc.ir.weights import FLOAT_DTYPES
 from ffncc.pytorch import operators
+from ffncc.pytorch.dynamo.effects import BLOCK, example
 from ffncc.pytorch.dynamo.rotary import rotated, translate_rotated
-from ffncc.pytorch.dynamo.survey import BLOCK, Survey, example, function_of, is_plain, leading, size_of
+from ffncc.pytorch.dynamo.survey import Survey, function_of, is_plain, leading, size_of
 from ffncc.pytorch.runner import Runner
 
 
@@ -52,7 +53,11 @@ class Cutting:
         survey = self.survey
         operations = [
             Operation(
-                node, node.name, node.all_input_nodes, self.items.get(node, [node]), node in survey.effects
+                node,
+                node.name,
+                node.all_input_nodes,
+                self.items.get(node, [node]),
+                node in survey.effects.ordered,
             )
             for node in survey.module.graph.nodes
             if node not in survey.places and node not in self._folded
@@ -83,10 +88,15 @@ class Cutting:
         if not all(isinstance(tensor, Tensor) for tensor in made):
             raise NotRowwise("gives something other than tensors")
         if all(tensor.is_constant for tensor in made):
-            if computed or any(map(self.survey.is_written, operation.outputs)):
+            if computed or any(map(self.survey.effects.is_written, operation.outputs)):
                 raise NotRowwise("gives a constant that may change")
             self.origins |= dict.fromkeys(operation.outputs, self.origins_of(operation))
             return made
+        # The partitioner knows these two kinds of view, and leaves them to the host if it reads them.
+        sources = {tensor.term for tensor in tensors.values()}
+        is_plain_view = all(tensor.term.op == "slice" or tensor.term in sources for tensor in made)
+        if not is_plain_view and self.survey.effects.is_exposed_view(node):
+            raise NotRowwise("is a view that may be written to")
         if any(term.op == "matmul" for term in between(tensor.term for tensor in made)):
             self._after_products.update(operation.outputs)
         # Embeddings of positions and of words have the same shape only in a batch of one.

@@ -10,11 +10,13 @@ from torch import Tensor, fx
 from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.report import LOG
 from ffncc.pytorch.dynamo.cutting import Cutting, runner_of
+from ffncc.pytorch.dynamo.effects import BLOCK, example
 from ffncc.pytorch.dynamo.joining import Joined, kernel_for
-from ffncc.pytorch.dynamo.survey import BLOCK, Survey, example, leading, name_of, size_of
+from ffncc.pytorch.dynamo.survey import Survey, leading, name_of, size_of
 from ffncc.pytorch.facts import Facts
 from ffncc.pytorch.guard import Dtypes
 from ffncc.pytorch.launcher import Launcher
+from ffncc.pytorch.memory import is_shared
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.seals import Digest, digest_of, sealed
 from ffncc.support.errors import Error, OutOfMemoryError, UnsupportedError
@@ -49,6 +51,7 @@ class Program:
             fact for block, _, _ in self._blocks for fact in block.conditions
         ).are_untouched
         self._was_usual = False
+        self._writes_arguments = survey.writes_arguments
 
     def seal(self, args: Sequence[Any]) -> bool:
         """Note the weights' values, and say whether a call can check them without reading them."""
@@ -61,13 +64,21 @@ class Program:
             return False
         return [digest_of(args[place]) for place in self._places] == self._digests
 
-    def may_run(self) -> bool:
-        """Whether each block that it joined would run its kernel now."""
+    def may_run(self, args: Sequence[Any]) -> bool:
+        """Whether each block that it joined would run its kernel now, and no weight can change meanwhile."""
+        if self._writes_arguments and self._has_aliased_weight(args):
+            return False
         if self._was_usual and self._is_usual():
             return True
         verdicts = [runner.resumes(dtypes, autocast) for runner, dtypes, autocast in self._blocks]
         self._was_usual = all(verdicts)
         return self._was_usual
+
+    def _has_aliased_weight(self, args: Sequence[Any]) -> bool:
+        is_aliased = any(is_shared(args[place]) or not sealed(args[place]) for place in self._places)
+        return is_aliased or any(
+            r.vault.loans and (r.vault.audit() or r.vault.loans) for r, _, _ in self._blocks
+        )
 
 
 def _use(block: fx.Node) -> tuple[Runner, Dtypes, Any]:

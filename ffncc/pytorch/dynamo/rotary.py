@@ -12,7 +12,8 @@ from torch import Tensor, fx
 
 from ffncc.frontends import terms
 from ffncc.frontends.terms.shapes import rearranged
-from ffncc.pytorch.dynamo.survey import Survey, example, is_plain, leading, size_of
+from ffncc.pytorch.dynamo.effects import example
+from ffncc.pytorch.dynamo.survey import Survey, is_plain, leading, size_of
 
 
 def rotated(rows: Tensor, cos: Tensor, sin: Tensor, head: int) -> Tensor:
@@ -38,7 +39,8 @@ def move_rotations(survey: Survey) -> None:
         if not (found := _rotation(node)):
             continue
         heads, view, rows, cos, sin = found
-        if not all(is_plain(example(each)) and not survey.is_written(each) for each in (node, *found)):
+        steps = _steps(node, {rows, cos, sin})
+        if not all(is_plain(example(each)) and not survey.effects.is_written(each) for each in steps):
             continue
         batch, count, length, head = map(size_of, example(heads).shape)
         batch = survey.sizes.get(batch, batch)
@@ -51,6 +53,12 @@ def move_rotations(survey: Survey) -> None:
             turned = _add(graph, rotated, rows, *map(tables.__getitem__, keys), head)
             in_heads = _add(graph, Tensor.view, turned, *view.args[1:])
             node.replace_all_uses_with(_add(graph, torch.transpose, in_heads, 1, 2))
+
+
+def _steps(node: fx.Node, sources: set[fx.Node]) -> set[fx.Node]:
+    """The tensors from `sources` to `node`, both included."""
+    inputs = [] if node in sources else [n for n in node.all_input_nodes if isinstance(example(n), Tensor)]
+    return {node}.union(*(_steps(each, sources) for each in inputs))
 
 
 def _add(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> fx.Node:

@@ -86,6 +86,25 @@ def test_threads_fit_the_affinity_mask_and_leave_it_alone():
     assert out == ["1", "True"]
 
 
+@pytest.mark.parametrize("is_narrowed", [False, True])
+def test_openmps_pinning_does_not_cost_the_pool_its_cores(is_narrowed):
+    script = f"""
+        if {is_narrowed}:
+            os.sched_setaffinity(0, {{max(os.sched_getaffinity(0))}})
+        given, threads = os.sched_getaffinity(0), ffncc.compile(graph).kernel.threads
+        import torch
+        if os.fork() == 0:  # A child has only the threads that its own pool starts.
+            pinned, f = os.sched_getaffinity(0), ffncc.compile(graph)
+            f(x)
+            pool = [int(task) for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]
+            print(f.kernel.threads == threads == len(pool) + 1, os.sched_getaffinity(0) == pinned)
+            print(all(os.sched_getaffinity(task) == given for task in pool), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(script, OMP_PROC_BIND="true") == ["True"] * 3
+
+
 def test_functions_with_different_thread_counts_share_one_pool():
     out = run_script("""
         mask = os.sched_getaffinity(0)

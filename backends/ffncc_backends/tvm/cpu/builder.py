@@ -29,7 +29,7 @@ from ffncc.runtime import abi
 from ffncc.runtime.image import Image
 from ffncc.runtime.targets import Target
 from ffncc.support.errors import UnsupportedError
-from ffncc.support.machine import after_fork, allowed_threads
+from ffncc.support.machine import after_fork, allowed_threads, on_given_cores
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
 
 _IDLE_SECONDS = 20
@@ -157,5 +157,5 @@ def _ask(request: object) -> bytes:
 def build_together(builds: Sequence[Callable[[], Image]]) -> list[Image]:
     if len(builds) < 2:
         return [build() for build in builds]
-    with ThreadPoolExecutor(min(_MOST_BUILDERS, allowed_threads())) as pool:
+    with on_given_cores(), ThreadPoolExecutor(min(_MOST_BUILDERS, allowed_threads())) as pool:
         return list(pool.map(lambda build: build(), builds))
