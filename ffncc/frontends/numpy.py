@@ -15,7 +15,7 @@ from ffncc.frontends.terms.tensors import MIXES_TOKENS, broadcast
 _SAME_NAME = (
     "add subtract multiply divide power maximum minimum less less_equal equal greater greater_equal "
     "not_equal negative positive reciprocal square sqrt cbrt hypot sign floor ceil trunc floor_divide "
-    "remainder heaviside exp expm1 exp2 log log1p log2 log10 logaddexp sin cos tan sinh cosh tanh erf "
+    "remainder fmod heaviside exp expm1 exp2 log log1p log2 log10 logaddexp sin cos tan sinh cosh tanh erf "
     "erfc ndtr logit isnan isinf isfinite logical_not logical_and logical_or logical_xor"
 )
 _RENAMED = {
@@ -77,7 +77,8 @@ def _clip(a: Tensor, a_min: Any = None, a_max: Any = None, *, min: Any = None, m
 
 
 def _round(a: Tensor, decimals: int = 0) -> Tensor:
-    return f.ELEMENTWISE["round"](a * 10.0**decimals) / 10.0**decimals
+    rounded, scale = f.ELEMENTWISE["round"], 10.0 ** abs(decimals)
+    return rounded(a * scale) / scale if decimals >= 0 else rounded(a / scale) * scale
 
 
 def _dot(a: Any, b: Any) -> Tensor:

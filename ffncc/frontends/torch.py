@@ -21,7 +21,7 @@ from ffncc.frontends import tensors as arrays
 from ffncc.frontends.terms import Constant, NotRowwise, Tensor, shapes
 from ffncc.frontends.terms import functions as f
 from ffncc.frontends.terms.calls import UNKNOWN, Handler, as_sequence, declining, elementwise
-from ffncc.frontends.terms.tensors import MIXES_TOKENS, broadcast
+from ffncc.frontends.terms.tensors import MIXES_TOKENS, apply, broadcast
 
 # PyTorch's default for rms_norm, in float32 and in the types that it widens to that.
 RMS_NORM_EPS = float(np.finfo(np.float32).eps)
@@ -30,7 +30,7 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 _SAME_NAME = (
     "maximum minimum less less_equal greater greater_equal not_equal negative positive reciprocal square "
-    "sqrt rsqrt hypot sign floor ceil trunc round floor_divide remainder heaviside abs exp expm1 exp2 log "
+    "sqrt rsqrt hypot floor ceil trunc round floor_divide fmod abs exp expm1 exp2 log "
     "log1p log2 log10 logaddexp sin cos tan atan sinh cosh tanh asinh atanh erf erfc ndtr logit isnan "
     "isinf isfinite logical_not logical_and logical_or logical_xor multiply relu silu mish sigmoid "
     "softsign hardswish log_sigmoid"
@@ -45,13 +45,11 @@ _RENAMED = {
     "gt": "greater",
     "le": "less_equal",
     "lt": "less",
-    "mod": "remainder",
     "mul": "multiply",
     "ne": "not_equal",
     "neg": "negative",
     "pos": "positive",
     "true_divide": "divide",
-    "truediv": "divide",
 }
 _BITWISE = {"invert": "not", "and": "and", "or": "or", "xor": "xor"}
 CASTS = {
@@ -102,8 +100,30 @@ def _scaled(op: Callable[[Any, Any], Tensor], x: Any, other: Any, *, alpha: floa
 
 
 def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return elementwise(f.ELEMENTWISE["floor_divide"])(x, other)
     quotient = elementwise(operator.truediv)(x, other)
     return f.ELEMENTWISE[rounding_mode](quotient) if rounding_mode else quotient
+
+
+def _slash(x: Any, other: Any) -> Any:
+    """`x / other`. PyTorch computes a number over a tensor as that number times the reciprocal."""
+    return _divide(x, other) if isinstance(x, Tensor) else elementwise(operator.mul)(1 / other, x)
+
+
+def _pow(x: Any, exponent: Any) -> Any:
+    """PyTorch has formulas of its own for these two exponents, which differ from pow's at the edges."""
+    if not isinstance(exponent, Tensor) and exponent in (-0.5, -2):
+        return 1 / (x * x if exponent == -2 else f.sqrt(x))
+    return elementwise(f.ELEMENTWISE["power"])(x, exponent)
+
+
+def _lerp(x: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """Steps from the nearer end, as PyTorch does, so that a weight of 1 gives `end` exactly."""
+    forward, backward = x + (end - x) * weight, end - (end - x) * (1 - weight)
+    if isinstance(weight, Tensor):
+        return f.where(f.absolute(weight) < 0.5, forward, backward)
+    return forward if abs(weight) < 0.5 else backward
 
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
@@ -293,6 +313,7 @@ _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(("div", "divide"), _divide),
     **dict.fromkeys(("dropout", "dropout1d"), _dropout),
     **dict.fromkeys(("matmul", "mm", "mv"), f.matmul),
+    **dict.fromkeys(("mod", "remainder"), elementwise(f.remainder)),
     **dict.fromkeys(("norm", "vector_norm"), _norm),
     **dict.fromkeys(("reshape", "view"), lambda x, *shape: shapes.reshape(x, as_sequence(shape))),
     **dict.fromkeys(("reshape_as", "view_as"), lambda x, other: shapes.reshape(x, shapes.shape_of(other))),
@@ -300,8 +321,8 @@ _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(("to", "type_as"), _to),
     **dict.fromkeys(("transpose", "swapaxes"), lambda x, dim0, dim1: shapes.swap(x, dim0, dim1)),
     "add": partial(_scaled, operator.add),
-    "addcdiv": lambda x, tensor1, tensor2, value=1: x + tensor1 / tensor2 * value,
-    "addcmul": lambda x, tensor1, tensor2, value=1: x + tensor1 * tensor2 * value,
+    "addcdiv": lambda x, tensor1, tensor2, value=1: x + tensor1 * value / tensor2,
+    "addcmul": lambda x, tensor1, tensor2, value=1: x + tensor1 * value * tensor2,
     "addmm": _addmm,
     "celu": lambda x, alpha=1: f.elu(x, alpha, 1 / alpha),
     "chunk": _chunk,
@@ -323,13 +344,14 @@ _BY_NAME: dict[str, Handler] = {
     "gelu": lambda x, approximate="none": f.activation({"none": "gelu", "tanh": "gelu_tanh"}[approximate], x),
     "getitem": _getitem,
     "glu": _glu,
-    "hardshrink": lambda x, lambd=0.5: f.where(f.absolute(x) > lambd, x, 0),
+    "hardshrink": lambda x, lambd=0.5: f.where(apply("less_equal", f.absolute(x), lambd), 0, x),
     "hardsigmoid": lambda x: f.clip(x / 6 + 0.5, 0, 1),
     "hardtanh": lambda x, min_val=-1, max_val=1: f.clip(x, min_val, max_val),
+    "heaviside": lambda x, values: f.where(f.negation(x), values, x > 0),
     "index_select": lambda x, dim, index: shapes.rearranged(x, dim, lambda c: c[index.constant.load()]),
     "layer_norm": _layer_norm,
     "leaky_relu": lambda x, negative_slope=0.01: f.leaky_relu(x, negative_slope),
-    "lerp": lambda x, end, weight: x + (end - x) * weight,
+    "lerp": _lerp,
     "linear": _linear,
     "log_softmax": partial(_softmax, f.log_softmax),
     "masked_fill": lambda x, mask, value: f.where(mask, value, x),
@@ -338,12 +360,13 @@ _BY_NAME: dict[str, Handler] = {
     "ones_like": partial(_filled, fill_value=1),
     "pad": _pad,
     "permute": lambda x, *order, dims=None: shapes.permute(x, dims or as_sequence(order)),
-    "pow": lambda x, exponent: elementwise(f.ELEMENTWISE["power"])(x, exponent),
+    "pow": _pow,
     "prelu": _prelu,
     "relu6": lambda x: f.clip(x, 0, 6),
     "rms_norm": _rms_norm,
     "roll": lambda x, shifts, dims=None: shapes.rearranged(x, dims, lambda c: np.roll(c, shifts)),
     "selu": lambda x: f.elu(x, f.SELU_ALPHA) * f.SELU_SCALE,
+    "sign": lambda x: (x > 0) - (x < 0),
     "size": lambda x, dim=None: shapes.shape_of(x) if dim is None else shapes.size_of(x, dim),
     "softmax": partial(_softmax, f.softmax),
     "softplus": _softplus,
@@ -354,7 +377,8 @@ _BY_NAME: dict[str, Handler] = {
     "t": shapes.permute,
     "tanhshrink": lambda x: x - f.activation("tanh", x),
     "tensor_split": lambda x, places, dim=0: shapes.split_at(x, dim, places),
-    "threshold": lambda x, threshold, value: f.where(x > threshold, x, value),
+    "threshold": lambda x, threshold, value: f.where(apply("less_equal", x, threshold), value, x),
+    "truediv": _slash,
     "type": _type,
     "unsqueeze": lambda x, dim: shapes.unsqueeze(x, dim),
     "where": lambda condition, input, other: elementwise(f.where)(condition, input, other),
@@ -384,6 +408,7 @@ def _tables() -> tuple[dict[object, Handler], set[object]]:
     return handlers | {
         getattr: _getattr,
         functional.batch_norm: _batch_norm,
+        torch.Tensor.__rtruediv__: _reflected(_slash),
         torch.Tensor.where: lambda x, condition, other: f.where(condition, x, other),
     }, writers
 

@@ -57,8 +57,12 @@ _SCALARS: dict[tuple[str, int], Callable[..., Slope]] = {
     ("expm1", 0): lambda y, x: apply("add", y, 1.0),
     ("log", 0): lambda y, x: apply("divide", 1.0, x),
     ("log1p", 0): lambda y, x: apply("divide", 1.0, apply("add", x, 1.0)),
+    ("log2", 0): lambda y, x: apply("divide", 1.45, x),
+    ("log10", 0): lambda y, x: apply("divide", 0.44, x),
+    ("cbrt", 0): lambda y, x: apply("divide", 0.34, apply("multiply", y, y)),
     ("erf", 0): lambda y, x: 1.13,
     ("erfc", 0): lambda y, x: 1.13,
+    ("isnan", 0): lambda *_: 0.0,
     ("where", 0): lambda *_: 0.0,
 }
 

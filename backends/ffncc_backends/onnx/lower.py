@@ -57,7 +57,9 @@ class Lowered:
 def _normalize(b: Builder, x: Value, node: n.Norm) -> Value:
     if node.kind == "layer":  # Runtimes that take mean(x²) - mean(x)² cancel unless x is centred first.
         x = x - x.op("ReduceMean", CHANNELS)
-    x = x * b.op("Div", NORM_CEILING, x.op("Abs").op("ReduceMax", CHANNELS).op("Max", NORM_CEILING))
+    peak = x.op("Abs").op("ReduceMax", CHANNELS)
+    # With no eps a row's size does not matter, and the squares of a tiny one would vanish.
+    x = x * b.op("Div", NORM_CEILING, peak.op("Max", NORM_CEILING)) if node.eps else x / peak
     scale = b.weight(node.scale) if node.scale else None
     if scale and node.unit_offset:
         scale = scale + 1

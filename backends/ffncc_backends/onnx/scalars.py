@@ -1,10 +1,11 @@
-"""The functions of `ffncc.ir.scalars`, and a row's largest value, in float32 operators."""
+"""The functions of `ffncc.ir.scalars`, and a row's largest value, in standard operators."""
 
 import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
+from onnx_ir import DataType
 
 from ffncc.ir.activations import polynomial
 from ffncc.ir.scalars import erfc
@@ -19,17 +20,25 @@ def largest(x: Value, sizes: Value) -> Value:
     return x.op("ReduceMax", CHANNELS).op("Min", sizes.op("ReduceSum", CHANNELS))
 
 
+def _where(condition: Value, then: Value, otherwise: Value) -> Value:
+    """ONNX Runtime's Where turns a −0 in its first branch into 0, so each value stands in a second one."""
+    is_false = condition.op("Equal", 0)
+    is_true = is_false.op("Xor", np.True_)  # The optimiser would remove a Not, and swap the branches.
+    return is_false.op("Where", 1, then) * is_true.op("Where", 1, otherwise)
+
+
 def _expm1(x: Value) -> Value:
     """Near 0, where subtracting 1 would cancel, it is Taylor's series."""
     series = x * polynomial(FormulaOps(x.builder), x, [1 / math.factorial(k) for k in range(10, 0, -1)])
-    return x.op("Abs").op("Less", 0.7).op("Where", series, x.op("Exp") - 1)
+    return x.op("Abs").op("Greater", 0.7).op("Where", x.op("Exp") - 1, series)
 
 
 def _log1p(x: Value) -> Value:
     """To first order, the logarithm gets back what 1 + x lost in rounding."""
     near = x + 1
     logarithm = near.op("Log")
-    return x.op("Abs").op("Less", 1).op("Where", logarithm + (x - (near - 1)) / near, logarithm)
+    corrected = x.op("Abs").op("Less", 1).op("Where", logarithm + (x - (near - 1)) / near, logarithm)
+    return x.op("Abs").op("Greater", 0).op("Where", corrected, x)
 
 
 @functools.cache
@@ -52,6 +61,22 @@ def _erfc(x: Value) -> Value:
     return x.op("Less", 0).op("Where", tail.op("Neg") + 2, tail)
 
 
+def _logarithm(base: float) -> Callable[[Value], Value]:
+    """A logarithm that divides in float64, so that a power of `base` gives a whole number."""
+    return lambda x: (x.to(DataType.DOUBLE).op("Log") / np.float64(math.log(base))).to()
+
+
+def _cbrt(x: Value) -> Value:
+    root = x.op("Abs").to(DataType.DOUBLE).op("Pow", np.float64(1 / 3)).to()
+    return root * x.op("Abs").op("Greater", 0).op("Where", x.op("Sign"), x)
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    """The squares are float64, where they neither overflow nor vanish. An infinity outranks a NaN."""
+    x, y = a.to(DataType.DOUBLE), b.to(DataType.DOUBLE)
+    return a.op("IsInf").op("Or", b.op("IsInf")).op("Where", math.inf, (x * x + y * y).op("Sqrt").to())
+
+
 def _operator(op_type: str) -> Callable[..., Value]:
     return lambda x, *others: x.op(op_type, *others)
 
@@ -68,12 +93,18 @@ SPELLINGS: dict[str, Callable[..., Value]] = {
     "multiply": _operator("Mul"),
     "divide": _operator("Div"),
     "power": _operator("Pow"),
+    "fmod": lambda a, b: a.op("Mod", b, fmod=1),
+    "hypot": _hypot,
+    "cbrt": _cbrt,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
     "maximum": _operator("Max"),
     "minimum": _operator("Min"),
     "less": _comparison("Less"),
     "less_equal": _comparison("LessOrEqual"),
     "equal": _comparison("Equal"),
-    "where": lambda condition, then, otherwise: condition.op("Equal", 0).op("Where", otherwise, then),
+    "isnan": lambda x: x.op("IsNaN").to(),
+    "where": _where,
     "expm1": _expm1,
     "log1p": _log1p,
     "erf": lambda x: x.op("IsNaN").op("Where", x, x.op("Erf")),  # ONNX Runtime 1.23 makes 1 of a NaN.

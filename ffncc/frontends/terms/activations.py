@@ -27,11 +27,13 @@ _FLOAT32 = np.finfo(np.float32)
 
 # tanh as 2 / (1 + exp(-2x)) - 1 is a chain of six steps, and ffncc's own ELU has 30 in all.
 _MOST_VARIABLES, _MOST_STEPS = 12, 64
-_PERIODIC = ("sin", "cos", "floor", "round")  # No grid shows all that these do.
+_PERIODIC = ("sin", "cos", "floor", "round", "fmod")  # No grid shows all that these do.
+_EXPONENTIALS = ("exp", "expm1", "power")
 _SWITCHES = ("maximum", "minimum", "less", "less_equal", "equal")
 _ZOOMS, _ZOOM_POINTS, _MOST_CROSSINGS = 4, 64, 64  # Together they go below float32's resolution.
 
 _POINTS = np.array([-1, 1, -2.7, 0.3, 0, 1e30, -1e30])
+_INFINITIES = np.array([np.inf, -np.inf])
 _SIZES = np.concatenate([np.geomspace(1e-38, _FLOAT32.max, 305), np.linspace(0, 20, 401)])
 
 # Each function's slope, from its value at -1.
@@ -112,6 +114,14 @@ def _step(step: Term, values: dict[Term, Array]) -> Array:
     return compute(step.op, step.detail, *_arguments(step, values)).astype(np.float64, copy=False)
 
 
+def values_at(term: Term, variable: Term, x: Array) -> Array:
+    """What `term`, an elementwise function of `variable` alone, gives where that is `x`."""
+    values = {variable: x}
+    for step in between([term], [variable]):
+        values[step] = _step(step, values)
+    return values[term]
+
+
 def _candidates(rows: Array, slack: float) -> Iterator[tuple[int, list[Named]]]:
     """From the last row to the first, the activations that have its values at `_POINTS`."""
 
@@ -141,10 +151,16 @@ def _confirmed(term: Term, variable: Term, candidates: list[Named]) -> Named | N
         return None
     x, y, slack = values[variable], values[term], _slack(steps)
     # Where exp overflows float64, as in log(1 + exp(x)), a spelling has no value to differ by.
-    overflows = np.any([np.isinf(values[step]) for step in steps if step.op in ("exp", "expm1")], axis=0)
+    overflows = np.any([np.isinf(values[step]) for step in steps if step.op in _EXPONENTIALS], axis=0)
     excused = overflows & ~np.isfinite(y)
     floor = np.fmin(_rounding(steps, values), _MOST_ROUNDING) + _FLOAT32.tiny
+    limits = values_at(term, variable, _INFINITIES)
     for named in candidates:
+        # A spelling may have no value at an infinity, as −inf × 0. One that it does have must stay.
+        if not np.all(
+            np.isnan(limits) | np.isclose(limits, compute("activation", named, _INFINITIES), slack)
+        ):
+            continue
         expected = compute("activation", named, x)
         size = np.minimum(
             np.maximum(np.abs(expected), np.minimum(np.abs(x), 1)), _TAIL_FACTOR * np.abs(expected)
@@ -170,7 +186,7 @@ def _explored(steps: list[Term], variable: Term) -> dict[Term, Array] | None:
             values[step] = _step(step, values)
             if step.op in _SWITCHES:
                 signs.append(np.sign(np.subtract(*_arguments(step, values))))
-            elif step.op in ("add", "subtract", "log"):
+            elif step.op in ("add", "subtract", "log", "log2", "log10"):
                 signs.append(np.sign(values[step]))
         stacked = np.array(signs)
         crossings = np.flatnonzero((stacked[:, 1:] * stacked[:, :-1] < 0).any(axis=0))
@@ -179,7 +195,8 @@ def _explored(steps: list[Term], variable: Term) -> dict[Term, Array] | None:
         if not len(crossings) or zoom == _ZOOMS:
             break
         x = np.union1d(x, np.linspace(x[crossings], x[crossings + 1], _ZOOM_POINTS))
-    return None if any(np.all(values[step] == values[step][0]) for step in steps) else values
+    idle = (np.all(values[step] == values[step][0]) for step in steps if step.op != "isnan")
+    return None if any(idle) else values
 
 
 def _rounding(steps: list[Term], values: dict[Term, Array]) -> Array:

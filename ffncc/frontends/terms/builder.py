@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ffncc.frontends.terms.activations import Activations
+from ffncc.frontends.terms.activations import Activations, values_at
 from ffncc.frontends.terms.constants import Constant
 from ffncc.frontends.terms.language import ELEMENTWISE, NotRowwise, Term, compute
 from ffncc.frontends.terms.norms import match_norm
@@ -100,7 +100,8 @@ class Terms:
         return None
 
     def _power(self, x: Term, exponent: float | None) -> Term | None:
-        if exponent in (-0.5, -1, -2):
+        """A power as the cheaper steps that activations and norms are recognised in."""
+        if exponent == -1 or (exponent == -0.5 and x.width == 1):
             return self.apply("divide", self.number(1), self.apply("power", x, self.number(-exponent)))
         if exponent in (2, 3, 4):
             square = self.apply("multiply", x, x)
@@ -110,9 +111,18 @@ class Terms:
     def _activation(self, term: Term) -> Term | None:
         if not (found := self._activations.match(term)):
             return None
-        named = self.make("activation", found[0], detail=found[1])
-        self._activations.follow(named)
-        return named
+        x, named = found
+        result = self._followed("activation", x, detail=named)
+        # An activation keeps a NaN. A spelling that selects, as where(x > 0, x, 0) does, may hide it.
+        if not math.isnan(at_nan := values_at(term, x, np.array([math.nan])).item()):
+            result = self._followed("where", self._followed("isnan", x), self.number(at_nan), result)
+        return result
+
+    def _followed(self, op: str, *args: Term, detail: Hashable = None) -> Term:
+        """A term as it is given, which may become a part of a larger activation."""
+        term = self.make(op, *args, detail=detail)
+        self._activations.follow(term)
+        return term
 
     def _gated(self, term: Term) -> Term | None:
         """An activation whose factors are mixed with its gate's, as in up * gate * sigmoid(gate)."""
@@ -132,8 +142,7 @@ class Terms:
 
     def _product(self, start: Term, parts: Factors) -> Term:
         for factor, power in parts:
-            start = self.make("multiply" if power == 1 else "divide", start, factor)
-            self._activations.follow(start)
+            start = self._followed("multiply" if power == 1 else "divide", start, factor)
         return start
 
     def slice(self, x: Term, channels: range) -> Term:

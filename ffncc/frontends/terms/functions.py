@@ -52,6 +52,7 @@ def elu(x: Tensor, alpha: float = 1, inner: float = 1) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
+    """±1, or x itself if that is a zero or NaN."""
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
@@ -60,13 +61,42 @@ def _logaddexp(a: Operand, b: Operand) -> Tensor:
     return maximum(a, b) + log1p(exp(-gap))
 
 
-def _floor_divide(a: Operand, b: Operand) -> Tensor:
-    return floor(apply("divide", a, b))
+def _wraps(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Whether `rest`, which fmod gave, lies on the other side of 0 from the divisor."""
+    return where(divisor < 0, rest > 0, rest < 0)
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    """Python's a % b, from the exact fmod. A zero keeps the sign of `a`, as it does in PyTorch."""
+    rest = apply("fmod", a, b)
+    return where(negation(_wraps(rest, b)), rest, rest + b)
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Python's a // b, which is not floor(a / b): that quotient may round up to a whole number."""
+    rest, plain = apply("fmod", a, b), a / b
+    quotient = (a - rest) / b - _wraps(rest, b)
+    whole = floor(quotient)
+    whole = where(negation(quotient), plain * 0, whole + (quotient - whole > 0.5))
+    return where(negation(b), plain, whole)
+
+
+def _sinh(x: Tensor) -> Tensor:
+    """Far from 0 the exponential is taken in halves, since it overflows before sinh does."""
+    half = exp(absolute(x) / 2)
+    return where(absolute(x) < 20, (expm1(x) - expm1(-x)) / 2, _sign(x) * half / 2 * half)
+
+
+def _cosh(x: Tensor) -> Tensor:
+    """1 + 2 sinh²(x / 2), which never rounds to below 1 and overflows no earlier than cosh."""
+    twice = expm1(x / 2) - expm1(x / -2)
+    return twice / 2 * twice + 1
 
 
 def _asinh(x: Tensor) -> Tensor:
     size = absolute(x)
-    return _sign(x) * log1p(size + size / (1 / size + sqrt(1 + 1 / (size * size))))
+    near = log1p(size + size / (1 / size + sqrt(1 + 1 / (size * size))))
+    return _sign(x) * where(size < 1e18, near, log(size) + math.log(2))
 
 
 # By NumPy's and SciPy's names, where they have the function.
@@ -78,24 +108,20 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "cbrt": lambda x: _sign(x) * apply("power", absolute(x), 1 / 3),
-    "hypot": lambda a, b: sqrt(apply("add", a * a, b * b)),
-    "sign": _sign,
+    "sign": lambda x: where(negation(x), 0, _sign(x)),
     "ceil": lambda x: -floor(-x),
     "trunc": lambda x: _sign(x) * floor(absolute(x)),
     "floor_divide": _floor_divide,
-    "remainder": lambda a, b: a - _floor_divide(a, b) * b,
+    "remainder": lambda a, b: where(negation(rest := remainder(a, b)), where(b < 0, -0.0, 0), rest),
     "heaviside": lambda x, at_zero: where(negation(x), at_zero, maximum(_sign(x), 0)),
-    "exp2": lambda x: exp(x * math.log(2)),
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
+    "exp2": partial(apply, "power", 2),
     "logaddexp": _logaddexp,
     "logit": lambda x: log(x / (1 - x)),
     "log_sigmoid": lambda x: -activation("softplus", -x),
     "ndtr": lambda x: apply("erfc", x / -math.sqrt(2)) / 2,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
-    "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
-    "cosh": lambda x: (exp(x) + exp(-x)) / 2,
+    "sinh": _sinh,
+    "cosh": _cosh,
     "asinh": _asinh,
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     "softsign": lambda x: x / (absolute(x) + 1),
@@ -103,7 +129,6 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "greater": lambda a, b: apply("less", b, a),
     "greater_equal": lambda a, b: apply("less_equal", b, a),
     "not_equal": lambda a, b: negation(apply("equal", a, b)),
-    "isnan": lambda x: negation(apply("equal", x, x)),
     "isinf": lambda x: apply("equal", absolute(x), math.inf),
     "isfinite": lambda x: absolute(x) < math.inf,
     "logical_not": negation,
@@ -138,7 +163,7 @@ def _variance(x: Tensor, correction: float = 0) -> Tensor:
     centred = x - _reduced("mean", x)
     if not correction:
         return _reduced("mean", centred * centred)
-    return _reduced("sum", centred * centred) / (x.width - correction)
+    return _reduced("sum", centred * centred) / max(x.width - correction, 0)
 
 
 def _length(x: Tensor, order: float = 2) -> Tensor:
@@ -153,6 +178,7 @@ def _length(x: Tensor, order: float = 2) -> Tensor:
 
 def _logsumexp(x: Tensor) -> Tensor:
     peak = _reduced("peak", x)
+    peak = where(absolute(peak) < math.inf, peak, 0)  # A masked row's is −inf, and −inf − −inf is NaN.
     return log(_reduced("sum", exp(x - peak))) + peak
 
 

@@ -26,7 +26,7 @@ Axis = _Row | int | frozenset[str] | None
 Axes = tuple[Axis, ...]
 
 BOOL = np.dtype(np.bool_)
-_COMPARISONS = ("less", "less_equal", "equal")
+_COMPARISONS = ("less", "less_equal", "equal", "isnan")
 MIXES_TOKENS = "mixes tokens"
 
 

@@ -17,7 +17,7 @@ SPECIAL = [0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -2, 3, -3, 1e-42, 3e38, -3e38
 @pytest.mark.parametrize("target", dict.fromkeys([RUNNABLE[0], RUNNABLE[-1]]))
 def test_every_scalar_function_is_right_to_the_last_bits_and_at_the_edges(target):
     rng, (a, b) = np.random.default_rng(0), np.meshgrid(SPECIAL, SPECIAL)
-    sizes = [*rng.uniform(0, 12, 2000), *np.geomspace(1e-30, 1e8, 2000)]
+    sizes = [*rng.uniform(0, 12, 2000), *np.geomspace(1e-30, 3e38, 2000)]
     a = np.float32([*a.ravel(), *(sizes * rng.choice([-1, 1], 4000))]).reshape(-1, 23)
     b = np.float32(
         [*b.ravel(), *np.where(rng.random(4000) < 0.5, rng.normal(0, 3, 4000), rng.integers(-4, 5, 4000))]
@@ -27,8 +27,6 @@ def test_every_scalar_function_is_right_to_the_last_bits_and_at_the_edges(target
     for name, got, exact in zip(
         SCALARS, kernel_for(graph, target)(a, b), outputs_of(graph, a, b), strict=True
     ):
-        if name in ("sin", "cos"):
-            exact[np.abs(a) > 1e9] = np.nan
         with np.errstate(over="ignore"):
             np.testing.assert_allclose(got, exact.astype(np.float32), 2.5e-7, 2e-45, err_msg=name)
 

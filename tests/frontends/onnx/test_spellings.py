@@ -48,7 +48,8 @@ ACTIVATIONS = [
     ("quick_gelu", "ms.QuickGelu(h)"),
     ("relu", "Relu(Dropout(Identity(h)))"),
     ("relu", "Max(h, 0)"),
-    ("relu", "Where(Greater(h, 0), h, 0)"),
+    ("isnan relu where", "Where(Greater(h, 0), h, 0)"),  # It gives 0 for NaN.
+    ("relu", "Where(Less(h, 0), 0, h)"),
     ("relu2", "Pow(Relu(h), 2)"),
     ("relu2", "Mul(Relu(h), Relu(h))"),
     ("relu multiply", "Mul(Relu(h), 1.001)"),

@@ -16,8 +16,9 @@ struct Dim3 {
 extern Dim3 threadIdx, blockIdx;
 
 extern "C" float fmaf(float, float, float), fabsf(float), fmaxf(float, float), fminf(float, float),
-    sqrtf(float), expf(float), powf(float, float), expm1f(float), logf(float), log1pf(float), erff(float),
+    sqrtf(float), expf(float), fmodf(float, float), expm1f(float), logf(float), log1pf(float), erff(float),
     erfcf(float), sinf(float), cosf(float), atanf(float), floorf(float), rintf(float);
+extern "C" double pow(double, double), log2(double), log10(double), cbrt(double), hypot(double, double);
 inline int min(int a, int b) { return a < b ? a : b; }
 
 void __syncthreads();

@@ -15,10 +15,16 @@ from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
 _ROUNDER = 1.5 * 2**52  # Adding this leaves a number's nearest integer in the low bits.
 _NEAR_ZERO = 1e-4  # Below this, three terms of a series are exact enough.
 _ERFC_END = 10.5  # erfc is 0 in float32 from here on.
-# π in three parts, of which the first two times a whole number of half turns are exact. Past so many, a
-# float32 says nothing of the angle, and the sine is NaN.
-_PI = (3.141592651605606, 1.9841871479187034e-09, 1.1442377452219664e-17)
-_MOST_TURNS = 2.0**26
+# A float32 times a number of this many bits is exact in float64.
+_PART_BITS = 28
+# 1/π as a sum of such numbers. It has enough of them to leave 60 bits of the largest float32's phase.
+_INVERSE_PI = [
+    part * 2.0 ** (-_PART_BITS * place)
+    for place, part in enumerate(
+        (0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F), start=1
+    )
+]
+_WIDEST_RATIO_BITS = 277  # The largest float32 is under 2^128, and the smallest is 2^-149.
 
 
 @functools.cache
@@ -33,11 +39,13 @@ def _erfc_fit() -> list[float]:
 
 
 class _Doubles:
+    """Functions on vectors of float64 that hold float32 numbers."""
+
     def __init__(self, v: Vectors) -> None:
         self.v, self.longs = v, f"int64x{v.lanes}"
 
     def number(self, value: float) -> Expr:
-        return self.v.splat(T.float64(value))
+        return self.v.splat(T.FloatImm("float64", value))
 
     def long(self, value: int) -> Expr:
         return self.v.splat(T.int64(value))
@@ -59,14 +67,14 @@ class _Doubles:
         return intrinsic(self.v.doubles, "copysign", x, sign)
 
     def series(self, x: Expr, coefficients: Sequence[float]) -> Expr:
-        """From the highest power down."""
+        """Evaluates a polynomial, given from the highest power down."""
         x, total = let(x), self.number(coefficients[0])
         for coefficient in coefficients[1:]:
             total = self.v.fma(total, x, self.number(coefficient))
         return total
 
     def nearest(self, x: Expr) -> tuple[Expr, Expr]:
-        """As a number, and as low bits. For |x| below 2^51."""
+        """The nearest integer as a number, and as low bits. For |x| below 2^51."""
         shifted = let(x + self.number(_ROUNDER))
         return let(shifted - self.number(_ROUNDER)), T.reinterpret(self.longs, shifted)
 
@@ -97,6 +105,28 @@ class _Doubles:
         near = x * self.series(x, [1 / 3, -1 / 2, 1])
         return self.pick(self.below(self.abs(x), _NEAR_ZERO), near, self.log(let(x + self.number(1))))
 
+    def log2(self, x: Expr) -> Expr:
+        return self.log(x) * self.number(1 / math.log(2))
+
+    def log10(self, x: Expr) -> Expr:
+        return self.log(x) * self.number(1 / math.log(10))
+
+    def cbrt(self, x: Expr) -> Expr:
+        return self.signed_as(self.exp(self.log(self.abs(x)) * self.number(1 / 3)), x)
+
+    def hypot(self, a: Expr, b: Expr) -> Expr:
+        infinite = T.Or(self.equals(self.abs(a), math.inf), self.equals(self.abs(b), math.inf))
+        return self.pick(infinite, math.inf, intrinsic(self.v.doubles, "sqrt", a * a + b * b))
+
+    def fmod(self, a: Expr, b: Expr) -> Expr:
+        """Long division, `_PART_BITS` of the quotient at a time, so that every step is exact."""
+        rest, divisor = self.abs(a), let(T.Min(self.number(1e60), self.abs(b)))  # 0 × inf would be NaN.
+        inverse = let(self.number(1) / divisor)
+        for shift in reversed(range(0, _WIDEST_RATIO_BITS, _PART_BITS)):
+            digits, _ = self.nearest(rest * inverse * self.number(2.0**-shift))
+            rest = let(rest - digits * divisor * self.number(2.0**shift))
+        return self.signed_as(self.pick(self.below(rest, 0), rest + divisor, rest), a)
+
     def power(self, a: Expr, b: Expr) -> Expr:
         size = self.abs(a)
         y = self.pick(
@@ -126,18 +156,31 @@ class _Doubles:
             self.below(self.abs(x), 0.1), near, self.signed_as(self.number(1) - self._tail(x), x)
         )
 
-    def sin(self, x: Expr, phase: float = 0) -> Expr:
-        """Of x + `phase` π."""
-        turns, bits = self.nearest(x * self.number(1 / math.pi) + self.number(phase))
-        rest = x
-        for part in _PI:
-            rest = let(rest - (turns - self.number(phase)) * self.number(part))
-        y = rest * self.series(rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7, -1, -1)])
-        y = T.reinterpret(self.v.doubles, T.reinterpret(self.longs, y) ^ (bits << self.long(63)))
-        return self.pick(self.below(self.abs(turns), _MOST_TURNS), y, math.nan)
+    def _sine(self, size: Expr, phase: float, sign: Expr) -> Expr:
+        """sin(size + phase π), negated where the top bit of `sign` is set.
+
+        Whole half turns are dropped from each exact part of size / π; Payne and Hanek 1983.
+        """
+        rest, even = self.number(phase), 2.0**53  # Every float64 from there on is even.
+        for part in _INVERSE_PI:
+            angle = let(size * self.number(part))
+            whole = self.pick(
+                self.below(angle, even), let(angle + self.number(even)) - self.number(even), angle
+            )
+            rest = let(rest + (angle - whole))
+            half_turns, bits = self.nearest(rest)
+            rest, sign = let(rest - half_turns), let(sign ^ (bits << self.long(63)))
+        rest = let(rest * self.number(math.pi))
+        y = rest * self.series(
+            rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, -1, -1)]
+        )
+        return T.reinterpret(self.v.doubles, T.reinterpret(self.longs, y) ^ sign)
+
+    def sin(self, x: Expr) -> Expr:
+        return self._sine(self.abs(x), 0, T.reinterpret(self.longs, self.signed_as(self.number(0), x)))
 
     def cos(self, x: Expr) -> Expr:
-        return self.sin(x, 0.5)
+        return self._sine(self.abs(x), 0.5, self.long(0))
 
     def atan(self, x: Expr) -> Expr:
         """The angle is halved three times, which leaves a tangent under 0.2."""
@@ -174,22 +217,17 @@ _SINGLES: dict[str, Callable[..., Expr]] = {
     "less": lambda v, a, b: _truth(v, T.LT(a, b)),
     "less_equal": lambda v, a, b: _truth(v, T.LE(a, b)),
     "equal": lambda v, a, b: _truth(v, T.EQ(a, b)),
+    "isnan": lambda v, x: _truth(v, T.Not(T.EQ(x, x))),
     "where": lambda v, condition, a, b: T.Select(T.EQ(condition, v.constant(0)), b, a),
     "abs": Vectors.abs,
     "sqrt": lambda v, x: intrinsic(v.floats, "sqrt", x),
     "floor": _floor,
     "round": _round,
 }
-_DOUBLES: dict[str, Callable[..., Expr]] = {
-    function.__name__: function
-    for function in (
-        *(_Doubles.exp, _Doubles.expm1, _Doubles.log, _Doubles.log1p, _Doubles.power),
-        *(_Doubles.erf, _Doubles.erfc, _Doubles.sin, _Doubles.cos, _Doubles.atan),
-    )
-}
 
 
 def compute_scalar(v: Vectors, function: str, *operands: Expr) -> Expr:
+    """Emits one of `SCALARS`: a row of `_SINGLES`, or the method of `_Doubles` with its name."""
     if function in _SINGLES:
         return _SINGLES[function](v, *operands)
-    return T.Cast(v.floats, _DOUBLES[function](_Doubles(v), *(let(T.Cast(v.doubles, x)) for x in operands)))
+    return T.Cast(v.floats, getattr(_Doubles(v), function)(*(let(T.Cast(v.doubles, x)) for x in operands)))

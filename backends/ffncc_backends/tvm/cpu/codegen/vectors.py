@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ffncc.ir.activations import EXP2_TERMS, polynomial
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, T, Variable, dtype_of, intrinsic, let, when
@@ -26,7 +28,8 @@ class Vectors:
         return T.Shuffle(scalars, list(range(self.lanes)))
 
     def constant(self, value: float) -> Expr:
-        return self.splat(T.float32(value))
+        with np.errstate(over="ignore"):  # TVM refuses a literal that should round to an infinity.
+            return self.splat(T.float32(float(np.float32(value))))
 
     def integer(self, value: int) -> Expr:
         return self.splat(T.int32(value))

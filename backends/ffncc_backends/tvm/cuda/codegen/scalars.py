@@ -12,9 +12,15 @@ def _as_number(comparison: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr
     return lambda a, b: tir.select(comparison(a, b), tir.constant(1), tir.constant(0))
 
 
-_C_NAMES = {"power": "pow", "abs": "fabs", "round": "rint"} | {
+def _in_float64(function: str, *operands: Expr) -> Expr:
+    """Calls the float64 routine, since the float32 one can miss a whole result by a bit or two."""
+    wide = (tir.cast(operand, "float64") for operand in operands)
+    return tir.cast(tir.library(function, *wide, dtype="float64"), "float32")
+
+
+_C_NAMES = {"abs": "fabs", "round": "rint"} | {
     name: name
-    for name in ("sqrt", "exp", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "atan", "floor")
+    for name in ("sqrt", "exp", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "atan", "floor", "fmod")
 }
 
 SCALARS: dict[str, Callable[..., Expr]] = {
@@ -27,6 +33,11 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "less": _as_number(operator.lt),
     "less_equal": _as_number(operator.le),
     "equal": _as_number(operator.eq),
+    "isnan": lambda x: tir.select(
+        tir.library("fabsf", x) >= tir.constant(0), tir.constant(0), tir.constant(1)
+    ),
     "where": lambda condition, then, otherwise: tir.select(condition == tir.constant(0), otherwise, then),
+    "power": partial(_in_float64, "pow"),
+    **{name: partial(_in_float64, name) for name in ("log2", "log10", "cbrt", "hypot")},
     **{name: partial(tir.library, f"{c_name}f") for name, c_name in _C_NAMES.items()},
 }

@@ -57,9 +57,9 @@ def as_word(value: Expr) -> Expr:
     return builder.reinterpret("uint32", value)
 
 
-def library(function: str, *arguments: Expr) -> Expr:
-    """A float32 function of CUDA's maths library, at its full accuracy."""
-    return builder.call_pure_extern("float32", function, *arguments)
+def library(function: str, *arguments: Expr, dtype: str = "float32") -> Expr:
+    """A function of CUDA's maths library, at its full accuracy."""
+    return builder.call_pure_extern(dtype, function, *arguments)
 
 
 def registers(count: int, dtype: str = "float32", fill: Expr | None = None) -> Registers:
