@@ -17,7 +17,7 @@ from ffncc.hosts.report import ModelReport
 from ffncc.onnxruntime.library import LIBRARY
 from ffncc.runtime.memory import Bytes
 from ffncc.support.errors import UnsupportedError
-from ffncc.support.machine import default_threads
+from ffncc.support.machine import default_threads, on_given_cores
 
 MODEL = "model.onnx"
 _PROVIDERS = ["CPUExecutionProvider"]
@@ -36,7 +36,8 @@ class Session(ort.InferenceSession):  # type: ignore[misc]
         for name, value in self._lent.items():
             options.add_initializer(name, value)
         options.register_custom_ops_library(str(folder / LIBRARY))
-        super().__init__(folder / MODEL, options, _PROVIDERS, enable_fallback=0)
+        with on_given_cores():
+            super().__init__(folder / MODEL, options, _PROVIDERS, enable_fallback=0)
         self.disable_fallback()
 
     def set_providers(self, *_: object, **__: object) -> NoReturn:
@@ -54,9 +55,15 @@ def session_options(threads: int | None, quiet: bool = False) -> Any:
     return options
 
 
-def plain_session(model: Path | onnx.ModelProto, threads: int | None) -> Any:
+def plain_session(model: Path | onnx.ModelProto, threads: int | None, weights: Mapping[str, Any] = {}) -> Any:
+    """Opens the original model, with `weights` in place of the initializers of those names."""
     options = session_options(threads, quiet=True)
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
     options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's suffix
     options.add_session_config_entry("session.disable_prepacking", "1")  # It runs only once.
     source = model if isinstance(model, Path) else model.SerializeToString()
-    return ort.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
+    session = ort.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
+    session.borrowed = values  # It reads them in place.
+    return session
