@@ -3,9 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import ffncc.support.ort  # noqa: F401 (turns telemetry off before a test imports ONNX Runtime)
 from ffncc.tuning.watch import Watch
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

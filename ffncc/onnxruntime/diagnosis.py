@@ -33,7 +33,7 @@ _DISCONTINUOUS |= {
     "NonMaxSuppression",
 }
 _DISCONTINUOUS |= {"Cast", "DynamicQuantizeLinear", "QuantizeLinear", "Shrink", "ThresholdedRelu"}
-_LAST_BIT = 2.0**-23  # of a float32, relative to its size
+_LAST_BIT = np.finfo(np.float32).eps  # of a float32, relative to its size
 _MOST_NAMED = 3
 
 
@@ -92,9 +92,7 @@ def _rounding_error(model: Model, shapes: ShapeInference, sample: Sample) -> flo
     for name, value in model.graph.initializers.items():
         # A lone number may be an exponent or a threshold, which is exact.
         if shapes.types[value] == ir.DataType.FLOAT and (weight := shapes.constants[value].constant).size > 1:
-            factors = np.float32([1 - _LAST_BIT, 1 + _LAST_BIT])[
-                rng.integers(2, size=weight.shape, dtype=np.int8)
-            ]
-            weights[name] = weight.load() * factors
+            signs = 2 * rng.integers(2, size=weight.shape, dtype=np.int8) - 1
+            weights[name] = weight.load() * (1 + signs * _LAST_BIT)
     session = plain_session(model.source, None, weights)
     return judge(sample.results(session), sample.expected).error or 0

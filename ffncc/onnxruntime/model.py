@@ -44,7 +44,9 @@ class Model:
             raise InputError("is accelerated already; start from the model that it was made from")
         self.ir = deserialize(_representable(proto), self.path or Path("the ModelProto"))
         self.graph = self.ir.graph
-        self._stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+        self._stored: dict[str, onnx.TensorProto] = {
+            tensor.name: tensor for tensor in proto.graph.initializer
+        }
         for name, value in self.graph.initializers.items():
             if isinstance(value.const_value, ir.serde.TensorProtoTensor):
                 value.const_value = ir.serde.TensorProtoTensor(self._stored[name])
@@ -65,25 +67,17 @@ class Model:
 
     def all_nodes(self) -> Iterator[ir.Node]:
         """Yields the nodes of the graph, of its subgraphs and of its functions."""
-        for body in (self.graph, *self.ir.functions.values()):
-            yield from body.all_nodes()
+        yield from self.graph.all_nodes()
+        for function in self.ir.functions.values():
+            yield from function.all_nodes()
 
     def _inline_functions(self) -> None:
-        """Inlines each local function that would mean the same in the graph, and sorts the nodes."""
-        kept = {
-            node.op_identifier()
-            for node in self.all_nodes()
-            if (function := self.ir.functions.get(node.op_identifier()))
-            and (subgraphs_of(node) or len(node.outputs) != len(function.outputs))
-        }
-        for identifier, function in self.ir.functions.items():
-            own, outer = function.opset_imports, self.ir.opset_imports
-            differing = {domain for domain in own if own[domain] != outer.get(domain, own[domain])}
-            nodes = (node for node in function.all_nodes() if node.domain in differing)
-            if all(_means_the_same(node, own[node.domain], outer[node.domain]) for node in nodes):
-                own.update({domain: outer[domain] for domain in differing})
-            else:
-                kept.add(identifier)
+        """Inlines the local functions, except those that take a graph, and sorts the nodes."""
+        kept = {node.op_identifier() for node in self.all_nodes() if subgraphs_of(node)}
+        for function in self.ir.functions.values():
+            # ONNX Runtime reads a function's body under the model's opsets, whatever the function says.
+            for domain, version in function.opset_imports.items():
+                function.opset_imports[domain] = self.ir.opset_imports.setdefault(domain, version)
         try:
             InlinePass(lambda function: function.identifier() not in kept)(self.ir)
             self.graph.sort()
@@ -123,10 +117,8 @@ class Model:
 
     def translate(self, node: ir.Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Translates a node to terms: its outputs from the first on, or NotRowwise."""
-        if subgraphs_of(node):
+        if subgraphs_of(node) or node.op_identifier() in self.ir.functions:
             raise NotRowwise("has subgraphs, which stay as they are; export the model without control flow")
-        if node.op_identifier() in self.ir.functions:
-            raise NotRowwise("calls a local function that cannot be inlined, as under another opset")
         try:
             return self.translator.node(node, inputs)
         except InputError as error:  # Whether it is malformed is for the runtime to say.
@@ -142,14 +134,6 @@ class Model:
         """Makes a node with one output, outside the graph."""
         name = self.new_name()
         return ir.node(operator, inputs, attributes, domain=domain, outputs=[ir.Value(name=name)], name=name)
-
-
-def _means_the_same(node: ir.Node, *opsets: int) -> bool:
-    """Says whether these opsets define the node's operator alike."""
-    try:
-        return len({onnx.defs.get_schema(node.op_type, n, node.domain).since_version for n in opsets}) == 1
-    except onnx.defs.SchemaError:
-        return False
 
 
 def _without(message: Any, *names: str) -> Any:

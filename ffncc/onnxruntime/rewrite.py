@@ -29,12 +29,15 @@ def _external(tensor: TensorProto, offset: int, length: int) -> TensorProto:
 
 
 def _next_page(file: BinaryIO) -> int:
-    """A runtime maps a tensor in place of copying it only if it starts on one."""
+    """Seeks to the first page past the end, since ONNX Runtime maps only tensors that start on a page."""
     return file.seek(-file.seek(0, os.SEEK_END) % PAGE, os.SEEK_CUR)
 
 
 class Rewriter:
-    """Writes in a private `folder`. The initializers that stay the host's are written once."""
+    """Writes the accelerated model, its data and its library into a private `folder`, for any kernels.
+
+    The initializers that stay the runtime's are written only once.
+    """
 
     def __init__(self, model: Model, partitioning: Partitioning, folder: Path) -> None:
         self.folder, self._new_name = folder, model.new_name
@@ -53,7 +56,7 @@ class Rewriter:
         self._write(kernels, (), lends=False)
 
     def session(self, kernels: Mapping[Partition, Kernels], options: Any, shown: Sequence[str]) -> Session:
-        """It reads the kernels' own weights, for one target. The values `shown` are outputs too."""
+        """Opens a session that borrows the kernels' weights, for one target, and also gives `shown`."""
         lent = {name: packed.arrays[0] for name, packed in self._write(kernels, shown, lends=True).items()}
         # The loader knows a library by its path, so each gets a new one.
         with tempfile.TemporaryDirectory(dir=self.folder) as own:
@@ -68,7 +71,7 @@ class Rewriter:
         domain = write_library(list(kernels.values()), self.folder / LIBRARY)
         proto, numbers = onnx.ModelProto(), {partition: number for number, partition in enumerate(kernels)}
         proto.CopyFrom(self._frame)
-        graph, tensors = proto.graph, _Tensors(self._new_name)
+        graph, tensors = proto.graph, _WeightNames(self._new_name)
         for step in self._steps:
             if isinstance(step, Partition):
                 node = graph.node.add(op_type="Partition", domain=DOMAIN, name=f"ffncc: {step.graph.name}")
@@ -98,6 +101,7 @@ class Rewriter:
 
 
 def _stored(tensor: TensorProto, file: BinaryIO) -> TensorProto:
+    """Moves a large tensor's bytes to the end of the data file."""
     if len(data := tensor.raw_data) < _SMALL_BYTES:
         return tensor
     offset = _next_page(file)
@@ -107,8 +111,8 @@ def _stored(tensor: TensorProto, file: BinaryIO) -> TensorProto:
     )
 
 
-class _Tensors:
-    """Layers that share their weights share their packed ones."""
+class _WeightNames:
+    """Names the packed weights, with one name for equal ones, so that layers which share weights still do."""
 
     def __init__(self, new_name: Callable[[], str]) -> None:
         self.named: dict[str, Packed] = {}

@@ -1,16 +1,10 @@
 """Opening and running ONNX Runtime's sessions."""
 
-import os
-
-# Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import onnx
-import onnxruntime as ort
 
 from ffncc.hosts.plan import ModelPlan
 from ffncc.hosts.report import ModelReport
@@ -18,6 +12,7 @@ from ffncc.onnxruntime.library import LIBRARY
 from ffncc.runtime.memory import Bytes
 from ffncc.support.errors import UnsupportedError
 from ffncc.support.machine import default_threads, on_given_cores
+from ffncc.support.ort import ort
 
 MODEL = "model.onnx"
 _PROVIDERS = ["CPUExecutionProvider"]

@@ -107,7 +107,7 @@ class ShapeInference:
         if not all(value in self.constants for value in inputs_of(node)):
             return False
         try:
-            made = self.model.translate(node, [value and self.constants[value] for value in node.inputs])
+            made = self.model.translate(node, [self.constants[x] if x else None for x in node.inputs])
         except NotRowwise:
             return False
         if len(made) < len(node.outputs) or not all(tensor.is_constant for tensor in made):

@@ -73,19 +73,16 @@ def test_metadata_and_sparse_initializers(tmp_path):
     assert written == model
 
 
-@pytest.mark.parametrize(
-    ("operator", "opset", "partitions"),
-    [("Relu", 17, 1), ("Relu", 19, 1), ("Relu", 13, 2), ("Softmax", 11, 2)],
-)
-def test_a_local_function_is_inlined_only_if_its_opset_means_the_same(operator, opset, partitions):
-    b, y = started()
-    model = b.model(b.dense(b("Mine", y, domain="local")))
+@pytest.mark.parametrize(("operator", "opset"), [("Relu", 17), ("Relu", 19), ("Tanh", 9), ("Softmax", 11)])
+def test_a_local_function_of_any_opset_is_compiled(operator, opset):
+    b = Builder()
+    model = b.model(b.dense(b("Mine", b.dense(b.input("x", "batch", "length", WIDTH)), domain="local")))
     model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     body, opsets = [helper.make_node(operator, ["a"], ["b"])], [helper.make_opsetid("", opset)]
     model.functions.append(helper.make_function("local", "Mine", ["a"], ["b"], body, opsets))
     session = ffncc.accelerate(model)
-    assert len(session.ffncc_report.replaced) == partitions
-    assert_same(session, plain(model), FEEDS)
+    assert not session.ffncc_report.left
+    assert_same(session, plain(model), {"x": FEEDS["x"][None]})
 
 
 @pytest.mark.parametrize("bias", [np.where(np.arange(WIDTH) % 7, 0.1, -np.inf), np.float32(-np.inf)])

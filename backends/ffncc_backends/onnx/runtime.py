@@ -1,21 +1,17 @@
 """Running a lowered block in ONNX Runtime."""
 
-import os
-
-# Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import ctypes
+import os
 import weakref
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 import onnx
 from ffncc.ir import Array, Graph, Weight
 from ffncc.support.machine import after_fork, allowed_threads, on_given_cores
 from ffncc.support.options import Options
+from ffncc.support.ort import ort
 from ffncc_backends.onnx.lower import Lowered, lower
 from ffncc_backends.onnx.residency import kept_out_of_memory
 from ffncc_backends.onnx.storage import data_files, write_model

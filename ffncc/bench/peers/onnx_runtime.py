@@ -1,10 +1,5 @@
 """ONNX Runtime."""
 
-import os
-
-# Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import functools
 import tempfile
 from collections.abc import Mapping
@@ -12,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime as ort
 
 from ffncc.bench.peers.onnx_model import exported
 from ffncc.bench.stack import Layer, Setup, Stack
 from ffncc.ir import Array, Graph
 from ffncc.runtime.targets import host_features
+from ffncc.support.ort import ort
 
 _NBITS_BLOCK = 32
 _INT8_ARITHMETIC = 4  # MatMulNBits' fastest accuracy level.
