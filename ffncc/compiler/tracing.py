@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ffncc.compiler.check import Reference
-from ffncc.frontends.tracing import read_function
+from ffncc.frontends.tracing.function import read_function
 from ffncc.ir import Graph
 from ffncc.ir.probes import probes
 from ffncc.support.arrays import side_by_side

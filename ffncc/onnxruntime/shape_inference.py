@@ -15,7 +15,7 @@ from onnx import helper
 
 from ffncc.frontends.onnx.reader import STANDARD_DOMAINS
 from ffncc.frontends.terms import NotRowwise, Tensor
-from ffncc.frontends.terms.calls import MALFORMED
+from ffncc.frontends.terms.arguments import MALFORMED
 from ffncc.ir import Array
 from ffncc.onnxruntime import sizes
 from ffncc.onnxruntime.model import Model, inputs_of, operator_of

@@ -22,7 +22,6 @@ from ffncc.pytorch.tracing import (
     Trace,
     count_matrices,
     is_dense,
-    leaked,
     parameter_of,
     trace,
 )
@@ -54,7 +53,6 @@ class _Search:
         self.parameters = Parameters(model)
         self.tied_parameters = Parameters(model, with_ties=True)
         self.trace = cache(trace)
-        self.leaked = cache(leaked)
         self.sites: list[Site] = []
         self.claimed: set[int] = set()
         self.reasons: dict[nn.Module, str] = {}
@@ -167,9 +165,6 @@ class _Search:
             return
         graph, parts, _ = recognize(traced.tape, last, sources, self.parameters, self.paths[last_layer])
         if _kind_of(graph) != "ffn" or {part.slot.module for part in parts} != set(modules):
-            return
-        stored = self.leaked(parent, "forward")
-        if any(id(symbol) in steps and place in stored for place, symbol in enumerate(traced.tape.symbols)):
             return
         names = [self.paths[module] for module in modules]
         places = dict(zip(map(id, firsts), names, strict=False))

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ffncc.frontends.tracing.proxy import Proxy
 from ffncc.pytorch.code import Code, Patch, StandIn, run_own
 from ffncc.pytorch.facts import Fact, no_global_hooks, no_hooks, not_overridden
-from ffncc.pytorch.symbols import Symbol, ancestry, misuse, replay
+from ffncc.pytorch.symbols import Recorder, Symbol, ancestry, misuse, replay
 from ffncc.support.errors import UnsupportedError
 
 
@@ -78,7 +79,7 @@ class _First:
             return run_own(self.layer, "forward", input)
         # The code may write to the input before the last layer runs. No flag tells: an inference tensor
         # has no version counter.
-        return Symbol(self, (input.clone(),), {}, input, None)
+        return Recorder().proxy(self, (input.clone(),), {}, input)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +88,9 @@ class _Last:
     stand_in: StandIn
 
     def __call__(self, input: object) -> Any:
-        if not isinstance(input, Symbol):
+        if not isinstance(input, Proxy):
             return run_own(self.code.roots[-1], "forward", input)
-        firsts = []
+        hidden, firsts = input.value, []
 
         def place_of(symbol: Symbol) -> str | None:
             if not isinstance(symbol.op, _First):
@@ -97,9 +98,9 @@ class _Last:
             firsts.append(symbol)
             return symbol.op.place
 
-        if spell(input, place_of) != self.code.spelling or any(s.like is not firsts[0].like for s in firsts):
+        if spell(hidden, place_of) != self.code.spelling or any(s.like is not firsts[0].like for s in firsts):
             self.stand_in.decline("the code between its layers took another path")
-            return self._replayed(input)
+            return self._replayed(hidden)
         x = firsts[0].args[0]
         for first in firsts[1:]:
             if first.op is not firsts[0].op:

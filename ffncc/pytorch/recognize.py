@@ -9,13 +9,21 @@ import torch
 from ffncc import ir
 from ffncc.compiler.check import Reference
 from ffncc.frontends.describe import is_rescaling
-from ffncc.frontends.terms import Constant, NotRowwise, Tensor, Terms, between, input_widths, lift
-from ffncc.frontends.terms.calls import leaves, mapped
-from ffncc.frontends.torch import separate_target, translate
-from ffncc.ir import Array, Graph, Weight
+from ffncc.frontends.terms import (
+    Constant,
+    NotRowwise,
+    Tensor,
+    Terms,
+    between,
+    input_widths,
+    lift,
+    shared_weight,
+)
+from ffncc.frontends.terms.arguments import leaves, mapped
+from ffncc.frontends.tracing.torch.operators import separate_target, translate
+from ffncc.ir import Array, Graph
 from ffncc.ir.reference import evaluate
 from ffncc.ir.scalars import SCALARS
-from ffncc.ir.weights import FLOAT_DTYPES
 from ffncc.passes.split import split_matmuls
 from ffncc.pytorch.symbols import VIEWS, Symbol, Tape, ancestry
 from ffncc.pytorch.tracing import parameter_of
@@ -54,7 +62,7 @@ def recognize(
         sources[p]: ir.Input(key, widths[sources[p]])
         for key, p in zip(("x", "residual"), order, strict=False)
     }
-    graph, _ = split_matmuls(lift([result.term], ports, name, _shared))
+    graph, _ = split_matmuls(lift([result.term], ports, name, shared_weight))
     _require_replaceable(graph)
     return graph, [part for pair in arrays for part in parameters.parts_of(*pair, graph.weights)], order
 
@@ -88,10 +96,6 @@ def _translated(symbol: Symbol, place: int, values: dict[int, Any], inputs: set[
         if symbol.writes and (tensor.is_constant or (is_view and symbol.name not in VIEWS)):
             raise NotRowwise("is a view that is written to")
     return result
-
-
-def _shared(name: str, values: Array) -> Weight:
-    return Weight(name, values) if values.dtype in FLOAT_DTYPES else Weight.checked(name, values)
 
 
 def _require_replaceable(graph: Graph) -> None:

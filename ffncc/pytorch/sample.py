@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ffncc.frontends.terms.calls import mapped
+from ffncc.frontends.terms.arguments import mapped
 from ffncc.hosts.quality import Results, is_narrow_row, mean_pooled, narrow_as_one, next_words
 from ffncc.ir import Array
 from ffncc.pytorch.code import Patch

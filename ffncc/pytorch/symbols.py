@@ -1,15 +1,18 @@
-"""A stand-in for a tensor that remembers what is done to it, and computes nothing."""
+"""Records what PyTorch code does to proxies, as a graph of symbols. Nothing is computed or translated."""
 
 import dis
-import operator
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from ffncc.frontends.terms.arguments import leaves
+from ffncc.frontends.tracing.proxy import Proxy, proxies_in, unwrapped
+from ffncc.frontends.tracing.torch.proxy import TensorProxy
 from ffncc.support.errors import UnsupportedError
 
 ARITHMETIC = ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rdiv", "pow", "neg")
@@ -25,31 +28,13 @@ _CASTS = frozenset({"to", "type", "type_as", "float", "contiguous", "clone"})
 _MOST_OPERATIONS = 10_000
 
 
-@dataclass
-class Tape:
-    """Every symbol of one trace. `faithful` stays true while they tell all that the code did."""
-
-    symbols: list["Symbol"] = field(default_factory=list)
-    faithful: bool = True
-
-
 class Symbol:
-    """`op(*args, **kwargs)`. It has the dtype and device of `like`.
+    """One recorded operation, `op(*args, **kwargs)`. Its result has the dtype and device of `like`."""
 
-    Without a `tape` it is the hidden value of a fused block in a running model, which only the
-    activation may touch.
-    """
-
-    def __init__(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: torch.Tensor, tape: Tape | None
-    ) -> None:
-        self.op, self.args, self.kwargs, self.like, self.tape = op, args, kwargs, like, tape
+    def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: torch.Tensor) -> None:
+        self.op, self.args, self.kwargs, self.like = op, args, kwargs, like
         self.writes = 0  # by operations in place, whose results the code need not use
         self.written_at = _MOST_OPERATIONS  # the first one's place on the tape
-        if tape is not None:
-            tape.symbols.append(self)
-            if len(tape.symbols) > _MOST_OPERATIONS:
-                raise UnsupportedError("the trace does not end")
 
     @property
     def name(self) -> str:
@@ -58,121 +43,117 @@ class Symbol:
 
     @property
     def operands(self) -> list["Symbol"]:
-        return symbols_in([self.args, self.kwargs])
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Symbol)]
+
+    def note_write(self, place: int) -> None:
+        self.writes, self.written_at = self.writes + 1, min(self.written_at, place)
+        if self.name in VIEWS and isinstance(self.args[0], Symbol):
+            self.args[0].note_write(place)
+
+
+class Recorder:
+    """The tracer of a fused block's hidden value in a running model, which only the activation may touch."""
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.like.dtype
+    def place(self) -> int:
+        """The number of the latest operation, where they are counted."""
+        return 0
 
-    @property
-    def device(self) -> torch.device:
-        return self.like.device
+    def proxy(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], like: torch.Tensor) -> Proxy:
+        """A proxy for the result of any operation."""
+        return TensorProxy(self, Symbol(op, unwrapped(tuple(args)), unwrapped(kwargs), like))
 
-    def record(self, op: Any, /, *args: Any, **kwargs: Any) -> "Symbol":
-        name = getattr(op, "__name__", "")
-        if name == "dropout" and is_inactive(*args, **kwargs):
-            return self
-        is_cast = name in _CASTS and bool(args) and args[0] is self
-        if is_cast and all(map(self._keeps_values, (*args[1:], *kwargs.values()))):
-            return self
-        result = Symbol(op, args, kwargs, self.like, self.tape)
-        if result.name in POINTWISE and any(flag is True for flag in (*args, *kwargs.values())):
-            self.note_write()
-        if self.tape is None and result.name not in POINTWISE and result.name not in VIEWS:
+    def check(self, symbol: Symbol) -> None:
+        if symbol.name not in POINTWISE and symbol.name not in VIEWS:
             raise misuse()
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        first, name = proxies_in((args, kwargs))[0], getattr(op, "__name__", "")
+        like = first.value.like
+        known = ("dtype", "device", "shape") if first.value.op is nn.Parameter else ("dtype", "device")
+        if op is getattr and args[1] in known:
+            return getattr(like, args[1])
+        if name == "dropout" and is_inactive(*args, **kwargs):
+            return first
+        is_cast = name in _CASTS and bool(args) and args[0] is first
+        if is_cast and all(_keeps_values(like, target) for target in (*args[1:], *kwargs.values())):
+            return first
+        result = self.proxy(op, args, kwargs, like)
+        if result.value.name in POINTWISE and any(flag is True for flag in (*args, *kwargs.values())):
+            first.value.note_write(self.place)
+        self.check(result.value)
         return result
 
-    def note_write(self) -> None:
-        """Called once the operation that writes is on the tape."""
-        self.writes += 1
-        if self.tape is not None:
-            self.written_at = min(self.written_at, len(self.tape.symbols) - 1)
-        if self.name in VIEWS and isinstance(self.args[0], Symbol):
-            self.args[0].note_write()
+    def update(self, op: Any, target: Proxy, other: Any) -> Any:
+        result = self.call(op, (target, other), {})
+        target.value.note_write(self.place)
+        return result
 
-    def _keeps_values(self, target: object) -> bool:
-        wide = (torch.float32, torch.float64, self.dtype)
-        return isinstance(target, Symbol | torch.device) or (
-            isinstance(target, torch.dtype) and target in wide
-        )
-
-    @classmethod
-    def __torch_function__(
-        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> "Symbol":
-        return symbols_in([args, kwargs])[0].record(op, *args, **(kwargs or {}))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(name)
-        member = getattr(torch.Tensor, name)
-        return partial(self.record, member, self) if callable(member) else self.record(getattr, self, name)
-
-    def __iter__(self) -> Iterator["Symbol"]:
-        """As many items as `a, b, c = symbol` asks for; otherwise two."""
-        count = 2
-        if self.tape is not None:
-            caller = sys._getframe(1)
-            opcode, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
-            count = argument if dis.opname[opcode] == "UNPACK_SEQUENCE" else count
-        return iter([self.record(operator.getitem, self, place) for place in range(count)])
-
-    def __index__(self) -> int:
-        """A guess, so that the trace goes on past an assertion or a sum of sizes."""
-        if self.tape is None:
+    def convert(self, proxy: Proxy, to: Callable[..., Any]) -> Any:
+        if to is len:
+            raise TypeError("a proxy has no length")  # `list` and `zip` then go on without one.
+        if to is not iter:
             raise misuse()
-        self.tape.faithful = False
-        return 1
+        return [proxy[0], proxy[1]]  # the halves of a joint gate and up projection
 
-    def __bool__(self) -> bool:
-        return bool(self.__index__())
+
+@dataclass(eq=False)
+class Tape(Recorder):
+    """The tracer that finds blocks. It lists every symbol, and is `faithful` while they tell all that ran."""
+
+    symbols: list[Symbol] = field(default_factory=list)
+    faithful: bool = True
+    proxies: list[weakref.ref[Proxy]] = field(default_factory=list)
+
+    @property
+    def place(self) -> int:
+        return len(self.symbols) - 1
+
+    def proxy(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], like: torch.Tensor) -> Proxy:
+        if len(self.symbols) >= _MOST_OPERATIONS:
+            raise UnsupportedError("the trace does not end")
+        proxy = super().proxy(op, args, kwargs, like)
+        self.symbols.append(proxy.value)
+        self.proxies.append(weakref.ref(proxy))
+        return proxy
+
+    def check(self, symbol: Symbol) -> None:
+        """Accepts every operation."""
+
+    def update(self, op: Any, target: Proxy, other: Any) -> Any:
+        if not target.value.operands:
+            self.faithful = False  # The caller's own tensor changes.
+        return super().update(op, target, other)
+
+    def convert(self, proxy: Proxy, to: Callable[..., Any]) -> Any:
+        if to is iter:
+            return [proxy[place] for place in range(_unpacked_count())]
+        if to in (len, list):
+            return super().convert(proxy, to)
+        self.faithful = False
+        return 1  # A guess, so that the trace goes on past an assertion or a sum of sizes.
+
+
+def _unpacked_count() -> int:
+    """How many items the traced code unpacks from a proxy, as in `b, t, c = x.shape`; otherwise two.
+
+    A symbol has no rank or length, and Python does not tell `__iter__` how many items it wants. Only the
+    caller's instruction does, which is where torch.fx looks too. A wrong count only ends the trace early.
+    """
+    caller = sys._getframe(3)  # past this function, `convert` and `__iter__`
+    opcode, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+    return argument if dis.opname[opcode] == "UNPACK_SEQUENCE" else 2
+
+
+def _keeps_values(like: torch.Tensor, target: object) -> bool:
+    """Whether a cast to `target`, an argument of `to`, rounds nothing."""
+    wide = (torch.float32, torch.float64, like.dtype)
+    return isinstance(target, Proxy | torch.device) or (isinstance(target, torch.dtype) and target in wide)
 
 
 def is_inactive(input: object, p: object = 0.5, training: object = True, *_: object, **__: object) -> bool:
-    """Takes the arguments of dropout."""
+    """Whether a dropout with these arguments does nothing."""
     return training is False or (isinstance(p, int | float) and p == 0)
-
-
-def _operator(name: str) -> Callable[..., Symbol]:
-    op = operator.getitem if name == "__getitem__" else getattr(torch.Tensor, name)
-    return lambda self, *others: self.record(op, self, *others)
-
-
-for _name in (
-    *(name.replace("rdiv", "rtruediv") for name in ARITHMETIC),
-    *(
-        "matmul",
-        "floordiv",
-        "mod",
-        "getitem",
-        "setitem",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "invert",
-        "and",
-        "or",
-    ),
-):
-    setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
-
-
-def _in_place(name: str) -> Callable[[Symbol, Any], Symbol]:
-    def apply(self: Symbol, other: Any) -> Symbol:
-        if self.tape is not None and not self.operands:
-            self.tape.faithful = False  # The caller's own tensor changes.
-        result = _operator(f"__{name}__")(self, other)
-        self.note_write()
-        return result
-
-    return apply
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow"):
-    setattr(Symbol, f"__i{_name}__", _in_place(_name))
 
 
 def misuse() -> UnsupportedError:
@@ -184,13 +165,8 @@ def misuse() -> UnsupportedError:
 
 
 def symbols_in(value: object) -> list[Symbol]:
-    if isinstance(value, Symbol):
-        return [value]
-    if isinstance(value, dict):
-        return symbols_in(list(value.values()))
-    if isinstance(value, list | tuple):
-        return [symbol for item in value for symbol in symbols_in(item)]
-    return []
+    """The symbols of the proxies in nested lists, tuples and dicts."""
+    return [proxy.value for proxy in proxies_in(value)]
 
 
 def ancestry(symbol: Symbol, stop: Callable[[Symbol], bool] = lambda _: False) -> dict[int, Symbol]:
@@ -206,7 +182,7 @@ def ancestry(symbol: Symbol, stop: Callable[[Symbol], bool] = lambda _: False) -
 
 
 def replay(output: Symbol, sources: list[Symbol], tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Compute `output` from the values of `sources`."""
+    """Computes `output` from the values of `sources`."""
     values = {id(source): tensor for source, tensor in zip(sources, tensors, strict=True)}
 
     def value(item: Any) -> Any:

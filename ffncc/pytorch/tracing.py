@@ -1,7 +1,6 @@
 """Running a module's own code on symbols, without touching the module."""
 
 import inspect
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ffncc.frontends.terms.arguments import leaves
+from ffncc.frontends.tracing.proxy import unwrapped
 from ffncc.pytorch.facts import HOOKS, is_overridden
 from ffncc.pytorch.symbols import Symbol, Tape, ancestry, symbols_in
 
@@ -69,15 +70,13 @@ def parameter_of(symbol: object) -> torch.Tensor | None:
     return symbol.like if isinstance(symbol, Symbol) and symbol.op is nn.Parameter else None
 
 
-class _ParameterSymbol(Symbol):
-    @property
-    def shape(self) -> torch.Size:
-        return self.like.shape
-
-
 @dataclass
 class Trace:
-    """`calls` has each dense layer's result, `entered` what each module met, `kept` what they stored."""
+    """What one method of a module did to proxies.
+
+    `calls` has each dense layer's result, and `entered` the symbols that each module met. `kept` are those
+    that the modules stored in themselves, and `leaked` those stored anywhere, such as in a global list.
+    """
 
     tape: Tape = field(default_factory=Tape)
     inputs: list[Symbol] = field(default_factory=list)
@@ -85,13 +84,14 @@ class Trace:
     calls: list[tuple[Symbol, nn.Module]] = field(default_factory=list)
     entered: list[tuple[nn.Module, list[Symbol]]] = field(default_factory=list)
     kept: list[Symbol] = field(default_factory=list)
+    leaked: list[Symbol] = field(default_factory=list)
 
     def count(self, layer: nn.Module) -> int:
         return sum(called is layer for _, called in self.calls)
 
     @property
     def escaped(self) -> list[Symbol]:
-        return self.kept + symbols_in(self.output)
+        return self.kept + self.leaked + [leaf for leaf in leaves(self.output) if isinstance(leaf, Symbol)]
 
     @property
     def is_pure(self) -> bool:
@@ -120,35 +120,27 @@ def trace(
                 output = (_conv1d if is_conv1d(child) else type(child).forward)(copy, *args, **kwargs)
                 result.entered.append((child, symbols_in([args, kwargs, output])))
                 if is_dense(child):
-                    result.calls.append((output, child))
+                    result.calls.append((output.value, child))
                 return output
-        return Symbol(child, args, kwargs, like, tape)
+        return tape.proxy(child, args, kwargs, like)
 
     def adapt(original: nn.Module, copy: nn.Module) -> None:
         copies.append(copy)
         if original is not module:
             vars(copy)["forward"] = partial(call, original, copy)
 
-    copy = twin(module, lambda p: _ParameterSymbol(nn.Parameter, (), {}, p, tape), adapt)
-    for argument in inspect.signature(getattr(module, method)).parameters.values():
-        if argument.default is argument.empty and argument.kind <= argument.POSITIONAL_OR_KEYWORD:
-            result.inputs.append(Symbol(None, (), {}, like, tape))
+    copy = twin(module, lambda p: tape.proxy(nn.Parameter, (), {}, p), adapt)
+    arguments = inspect.signature(getattr(module, method)).parameters.values()
+    required = (a for a in arguments if a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD)
+    inputs = [tape.proxy(None, (), {}, like) for _ in required]
+    result.inputs = symbols_in(inputs)
     with suppress(Exception):
-        result.output = (partial(_conv1d, copy) if is_conv1d(module) else getattr(copy, method))(
-            *result.inputs, **({also: Symbol(None, (), {}, like, tape)} if also else {})
-        )
+        code = partial(_conv1d, copy) if is_conv1d(module) else getattr(copy, method)
+        result.output = unwrapped(code(*inputs, **({also: tape.proxy(None, (), {}, like)} if also else {})))
     result.kept = [s for s in symbols_in([vars(copy) for copy in copies]) if s.op is not nn.Parameter]
+    # Symbols do not refer to proxies, so one that is still alive was stored by the code.
+    result.leaked = symbols_in([proxy() for proxy in tape.proxies])
     return result
-
-
-def leaked(module: nn.Module, method: str) -> list[int]:
-    """The places on the tape of the symbols that the code stores outside its modules, as in a global list."""
-    traced = trace(module, method)
-    references = list(map(weakref.ref, traced.tape.symbols))
-    while traced.tape.symbols:
-        vars(traced.tape.symbols.pop()).update(args=(), kwargs={})
-    vars(traced).clear()
-    return [place for place, reference in enumerate(references) if reference() is not None]
 
 
 def _conv1d(layer: Any, x: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 import ffncc
-from ffncc.frontends.tracing import read_function
+from ffncc.frontends.tracing.function import read_function
 from tests.frontends.onnx.models import make_model, save
 
 INF, NAN = np.inf, np.nan

@@ -12,7 +12,7 @@ from ffncc.frontends.onnx import arithmetic, layout
 from ffncc.frontends.onnx.call import FLOATS, Call, FileTerms
 from ffncc.frontends.onnx.reader import STANDARD_DOMAINS, read_tensor
 from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor, Term
-from ffncc.frontends.terms.calls import MALFORMED, UNKNOWN
+from ffncc.frontends.terms.arguments import MALFORMED, UNKNOWN
 from ffncc.support.errors import Error, InputError
 
 _LONGEST_NAME = 120

@@ -8,7 +8,7 @@ their arithmetic is completed, and `lift` makes a graph of what lies between any
 from ffncc.frontends.terms.builder import Terms
 from ffncc.frontends.terms.constants import Constant
 from ffncc.frontends.terms.language import NotRowwise, Opaque, Term, between
-from ffncc.frontends.terms.lift import input_widths, lift
+from ffncc.frontends.terms.lift import input_widths, lift, shared_weight
 from ffncc.frontends.terms.tensors import ROW, Tensor
 
 __all__ = [
@@ -22,4 +22,5 @@ __all__ = [
     "between",
     "input_widths",
     "lift",
+    "shared_weight",
 ]

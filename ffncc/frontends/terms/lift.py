@@ -12,6 +12,7 @@ from ffncc.frontends.terms.constants import Constant, memory_of
 from ffncc.frontends.terms.language import ELEMENTWISE, Term, between
 from ffncc.ir import Array, Graph, Weight
 from ffncc.ir import nodes as n
+from ffncc.ir.weights import FLOAT_DTYPES
 from ffncc.support.errors import Error, UnsupportedError
 
 MakeWeight = Callable[[str, Array], Weight]
@@ -21,6 +22,11 @@ def copied_weight(name: str, values: Array) -> Weight:
     return Weight.checked(
         name, np.array(values, np.float32 if values.dtype == bool else None, order="C"), copy=False
     )
+
+
+def shared_weight(name: str, values: Array) -> Weight:
+    """A weight in the memory of `values`, unless their type must be converted."""
+    return Weight(name, values) if values.dtype in FLOAT_DTYPES else Weight.checked(name, values)
 
 
 def lift(

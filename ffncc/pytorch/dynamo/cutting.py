@@ -13,14 +13,12 @@ import torch
 from torch import fx
 
 from ffncc.compiler.built import Built
-from ffncc.frontends import torch as translation
-from ffncc.frontends.terms import ROW, Constant, NotRowwise, Opaque, Tensor, Terms, between
-from ffncc.frontends.terms.calls import leaves
+from ffncc.frontends.terms import ROW, Constant, NotRowwise, Opaque, Tensor, Terms, between, shared_weight
+from ffncc.frontends.terms.arguments import leaves
 from ffncc.frontends.terms.shapes import Count, concatenate
 from ffncc.frontends.terms.tensors import product
+from ffncc.frontends.tracing.torch import operators as translation
 from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
-from ffncc.ir import Array, Weight
-from ffncc.ir.weights import FLOAT_DTYPES
 from ffncc.pytorch import operators
 from ffncc.pytorch.dynamo.effects import BLOCK, example
 from ffncc.pytorch.dynamo.rotary import rotated, translate_rotated
@@ -62,7 +60,7 @@ class Cutting:
             for node in survey.module.graph.nodes
             if node not in survey.places and node not in self._folded
         ]
-        return find_partitions(operations, (), self, _weight)
+        return find_partitions(operations, (), self, shared_weight)
 
     def source(self, node: fx.Node) -> Tensor | None:
         value = example(node)
@@ -176,7 +174,3 @@ def _thawed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_thawed, value))
     return value
-
-
-def _weight(name: str, values: Array) -> Weight:
-    return Weight(name, values) if values.dtype in FLOAT_DTYPES else Weight.checked(name, values)

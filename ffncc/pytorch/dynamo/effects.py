@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ffncc.frontends.terms.calls import leaves
+from ffncc.frontends.terms.arguments import leaves
 
 BLOCK = torch.ops.ffncc.block.default
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ffncc
-from ffncc.frontends import numpy as translation
+from ffncc.frontends.tracing.numpy import operators as translation
 from ffncc.ir.record import to_record
 from ffncc.ir.reference import evaluate
 from ffncc.passes import SIMPLIFY, pipeline

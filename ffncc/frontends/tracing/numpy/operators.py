@@ -9,7 +9,7 @@ import numpy as np
 
 from ffncc.frontends.terms import ROW, NotRowwise, Tensor, shapes
 from ffncc.frontends.terms import functions as f
-from ffncc.frontends.terms.calls import UNKNOWN, Handler, as_sequence, declining, elementwise
+from ffncc.frontends.terms.arguments import UNKNOWN, Handler, as_sequence, declining, elementwise
 from ffncc.frontends.terms.tensors import MIXES_TOKENS, broadcast
 
 _SAME_NAME = (

@@ -1,65 +1,25 @@
-"""Tracing PyTorch code. The module is never changed or copied: a mode widens each operation's operands."""
+"""Traces PyTorch code. The module is never changed or copied: a mode widens each operation's operands."""
 
-from collections.abc import Container, Sequence
-from functools import cached_property, partial
+from collections.abc import Container, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ffncc.frontends.terms import NotRowwise, Tensor
-from ffncc.frontends.terms.calls import leaves, mapped
-from ffncc.frontends.torch import CASTS, RMS_NORM_EPS, constant, separate_target, translate
-from ffncc.frontends.tracing.proxy import Call, Proxy, Tracer
+from ffncc.frontends.terms.arguments import mapped
+from ffncc.frontends.tracing.proxy import proxies_in
+from ffncc.frontends.tracing.torch.operators import CASTS, RMS_NORM_EPS, constant, separate_target, translate
+from ffncc.frontends.tracing.torch.proxy import TensorProxy
+from ffncc.frontends.tracing.term_tracer import Code, TermTracer
 from ffncc.ir import Array
 from ffncc.support.errors import InputError
 
 # These compute nothing, so a weight keeps its type and its memory through them.
 _VIEWS = {"__get__", "__getitem__", "__len__", "contiguous", "detach", "dim", "numel", "size", "t", "view"}
 _VIEWS |= {"chunk", "narrow", "permute", "reshape", "split", "squeeze", "transpose", "unbind", "unsqueeze"}
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
-
-
-class _Tensor(Proxy):
-    tracer: "TorchTracer"
-    device = torch.device("cpu")
-    is_cuda = is_nested = requires_grad = False
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bool if self.tensor.is_bool else self.tracer.own[0]
-
-    def is_floating_point(self) -> bool:
-        return not self.tensor.is_bool
-
-    def _call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tracer, name = self.tracer, args[1] if op is getattr else op.__name__.strip("_")
-        with tracer.operation(f"`{name}`"), torch._C.DisableTorchFunction():
-            result = translate(op, tracer.unwrap(args), tracer.unwrap(kwargs), tracer.own)
-            return tracer.store(result, separate_target(op, args, kwargs)[0])
-
-    @classmethod
-    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        proxy = next(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls))
-        return proxy._call(op, *args, **(kwargs or {}))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"a tensor has no attribute {name!r}")
-        member = getattr(torch.Tensor, name)
-        return partial(self._call, member, self) if callable(member) else self._call(getattr, self, name)
-
-
-def _operator(name: str) -> Any:
-    return lambda self, *others: self._call(getattr(torch.Tensor, name), self, *others)
-
-
-for _name in (
-    *(f"{prefix}{name}" for name in _OPERATORS.split() for prefix in ("", "r", "i")),
-    *("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"),
-):
-    if hasattr(torch.Tensor, f"__{_name}__"):
-        setattr(_Tensor, f"__{_name}__", _operator(f"__{_name}__"))
+_ATTRIBUTES = {"device": torch.device("cpu"), "is_cuda": False, "is_nested": False, "requires_grad": False}
 
 
 class _Float64(TorchFunctionMode):
@@ -72,8 +32,8 @@ class _Float64(TorchFunctionMode):
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.__name__
-        if any(isinstance(leaf, Proxy) for leaf in leaves((args, kwargs))):
-            return _Tensor.__torch_function__(op, types, args, kwargs)
+        if proxies := proxies_in((args, kwargs)):
+            return proxies[0].tracer.call(op, args, kwargs)
         if name in _VIEWS:
             result = op(*args, **kwargs)
             return self.own[0] if result is torch.float64 else result
@@ -105,13 +65,15 @@ def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-class TorchTracer(Tracer):
-    proxy = _Tensor
+class TorchTracer(TermTracer):
+    """Translates PyTorch code."""
+
+    proxy = TensorProxy
     ranks = (3, 2)  # On (batch, sequence, width), `dim=1` mixes tokens, and must not pass for the last axis.
 
     @cached_property
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [pair for pair in self.surroundings.arrays if isinstance(pair[1], torch.Tensor)]
+        return [pair for pair in self.reachable.arrays if isinstance(pair[1], torch.Tensor)]
 
     @cached_property
     def own(self) -> list[torch.dtype]:
@@ -125,16 +87,28 @@ class TorchTracer(Tracer):
         storages = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors}
         return storages | {tensor.data_ptr(): name for name, tensor in tensors}
 
-    def run(self, call: Call, inputs: list[Array]) -> list[Array]:
+    def translate(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with torch._C.DisableTorchFunction():
+            values = self.unwrap(args)
+            if op is torch.Tensor.is_floating_point:
+                return not values[0].is_bool
+            if op is getattr and args[1] == "dtype":
+                return torch.bool if values[0].is_bool else self.own[0]
+            if op is getattr and args[1] in _ATTRIBUTES:
+                return _ATTRIBUTES[args[1]]
+            result = translate(op, values, self.unwrap(kwargs), self.own)
+            return self.store(result, separate_target(op, args, kwargs)[0])
+
+    def run(self, code: Code, inputs: list[Array]) -> list[Array]:
         with torch.no_grad(), _Float64(self.own, self._names):
-            outputs = call(*map(torch.from_numpy, inputs))
+            outputs = code(*map(torch.from_numpy, inputs))
         if not all(isinstance(output, torch.Tensor) for output in outputs):
             raise InputError("the function returns something other than PyTorch tensors")
         return [output.detach().double().numpy() for output in outputs]
 
-    def trace(self, call: Call, inputs: Sequence[Tensor]) -> list[Any]:
+    def trace(self, code: Code, inputs: Sequence[Tensor]) -> list[Any]:
         with torch.no_grad(), _Float64(self.own, self._names):
-            return super().trace(call, inputs)
+            return super().trace(code, inputs)
 
     def lifted(self, value: object) -> object:
         if not isinstance(value, torch.Tensor):

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ffncc.frontends.tracing.places import is_library
+from ffncc.frontends.tracing.locations import is_library
 from ffncc.support.arrays import is_torch
 
 _MOST_OBJECTS = 200_000  # The search only finds names, so it may stop anywhere.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-class Surroundings:
-    """`arrays` has NumPy's arrays and PyTorch's tensors, each with its shortest name."""
+class Reachable:
+    """The `arrays` that a function can reach, each with its shortest name, and whether it uses PyTorch."""
 
     def __init__(self, code: object) -> None:
         self.arrays: list[tuple[str, Any]] = []

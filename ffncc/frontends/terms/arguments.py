@@ -1,4 +1,4 @@
-"""What the translations of NumPy's and PyTorch's calls share."""
+"""Handles the arguments of NumPy's and PyTorch's calls: nested ones, plain numbers and malformed ones."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,13 +31,16 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(lambda leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
-    return found
+    """The leaves of nested lists, tuples, slices and dicts, in order."""
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
 
 
 def as_sequence(arguments: Sequence[Any]) -> Any:
-    """Methods take a shape in one argument, or in several."""
+    """A shape that a method was given in one argument, or in several."""
     return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence | None) else arguments
 
 
@@ -45,7 +48,7 @@ def elementwise(function: Handler) -> Handler:
     """`function`, for operands that are tensors or plain numbers."""
 
     def call(*operands: Any) -> Any:
-        terms = next(operand.terms for operand in operands if isinstance(operand, Tensor))
+        terms, *_ = (operand.terms for operand in operands if isinstance(operand, Tensor))
         numbers = (x if isinstance(x, Tensor) else terms.number(_real(x)).detail for x in operands)
         return function(*(x if isinstance(x, Tensor) else Tensor.stored(terms, x) for x in numbers))
 
@@ -61,6 +64,7 @@ def _real(value: Any) -> float:
 
 @contextmanager
 def declining() -> Iterator[None]:
+    """Turns the errors of a translation with malformed arguments into NotRowwise."""
     try:
         yield
     except Error:

@@ -20,7 +20,7 @@ from torch.nn import functional
 from ffncc.frontends import tensors as arrays
 from ffncc.frontends.terms import Constant, NotRowwise, Tensor, shapes
 from ffncc.frontends.terms import functions as f
-from ffncc.frontends.terms.calls import UNKNOWN, Handler, as_sequence, declining, elementwise
+from ffncc.frontends.terms.arguments import UNKNOWN, Handler, as_sequence, declining, elementwise
 from ffncc.frontends.terms.tensors import MIXES_TOKENS, apply, broadcast
 
 # PyTorch's default for rms_norm, in float32 and in the types that it widens to that.

@@ -1,0 +1,1 @@
+"""The tracer for NumPy code, and its table of operators."""
