@@ -1,7 +1,4 @@
-"""A fused graph as stages, and the scratch memory between them: for the CPU and the GPU alike.
-
-A device says how its matmuls want their operands laid out, and how many bytes each value takes.
-"""
+"""Orders a fused graph into stages, and assigns the scratch memory between them, for CPUs and GPUs."""
 
 import bisect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -16,7 +13,7 @@ from ffncc.ir.fused import members_of
 
 @dataclass(frozen=True)
 class Operand:
-    """`node` as matmuls read it. What `layout` means is the device's business."""
+    """The value of `node` in the memory layout that a matmul reads. Each device defines its own layouts."""
 
     node: Node
     layout: Hashable
@@ -37,9 +34,10 @@ Value = Node | Operand | OutputCopy
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Computes `nodes`, in order, from stored values, and writes the last. With no nodes it copies `root`.
+    """One sweep over memory: it reads stored values, computes `nodes` in order, and writes the last.
 
-    Only the first node can have matmuls, which read `operand`. So does a `Noise`.
+    With no nodes it copies `root`. Only the first node can have matmuls. They read `operand`, as does a
+    `Noise`.
     """
 
     root: Node
@@ -68,19 +66,16 @@ class Stage:
 
 @dataclass(frozen=True)
 class OperandLayouts:
-    """What the planner must know of one.
+    """A device's rules for matmul operands."""
 
-    `layout` gives that of a group's operand, and `streams` whether a matmul's tiles can write it piecemeal.
-    """
-
-    layout: Callable[[Fused], Hashable]
-    streams: Callable[[Operand], bool]
+    layout: Callable[[Fused], Hashable]  # of a fused group's operand
+    streams: Callable[[Operand], bool]  # whether an earlier matmul can write it tile by tile
 
 
-def plan_stages(graph: Graph, device: OperandLayouts) -> list[Stage]:
-    """Each stage comes after those that it reads from. An input and an output need no place of their own."""
+def plan_stages(graph: Graph, layouts: OperandLayouts) -> list[Stage]:
+    """Returns the stages, each after those that it reads from. Inputs and outputs take no scratch."""
     operand_of: dict[Node, Operand] = {
-        node: Operand(node.source, device.layout(node))
+        node: Operand(node.source, layouts.layout(node))
         for node in graph.nodes
         if isinstance(node, Fused) and node.matmuls
     }
@@ -91,38 +86,45 @@ def plan_stages(graph: Graph, device: OperandLayouts) -> list[Stage]:
             node in member.inputs for member in members_of(reader) if not isinstance(member, _READS_OPERAND)
         )
 
-    def sinks(node: Node) -> list[Value]:
+    def destinations(node: Node) -> list[Value]:
         readers = graph.readers[node]
         rows = node in outputs or any(reads_rows(reader, node) for reader in readers)
         operands = (operand_of[r] for r in readers if r in operand_of and operand_of[r].node is node)
         return [*[node] * rows, *dict.fromkeys(operands)]
 
-    def fits(node: Node, sink: Value) -> bool:
+    def fits(node: Node, destination: Value) -> bool:
         """Whether the stage that computes `node` can write it there."""
-        if not isinstance(sink, Operand):
+        if not isinstance(destination, Operand):
             return True
         if isinstance(node, ir.Input | ir.Concat | ir.Noise) or isinstance(members_of(node)[-1], ir.Reduce):
             return False
-        return node not in operand_of or device.streams(sink)
+        return node not in operand_of or layouts.streams(destination)
 
     # Going back from each operand, nodes that only prepare it join the stage that writes it.
     chains: dict[Node, tuple[tuple[Node, ...], Value]] = {}
     stages: list[Stage] = []
     for node in reversed(graph.nodes):
-        later, sink = chains.pop(node, ((), node))
+        later, destination = chains.pop(node, ((), node))
         if not later:
-            wanted = sinks(node)
-            sink = wanted[0] if len(wanted) == 1 and fits(node, wanted[0]) else node
-            stages += [Stage(node, (), other) for other in reversed(wanted) if other != sink]
+            wanted = destinations(node)
+            destination = wanted[0] if len(wanted) == 1 and fits(node, wanted[0]) else node
+            stages += [Stage(node, (), other) for other in reversed(wanted) if other != destination]
         if isinstance(node, ir.Input):
             continue
         chain, source = (node, *later), node.inputs[0]
-        prepares = isinstance(sink, Operand) and isinstance(node, ir.Quantize | ir.Rotate)
-        if prepares and graph.readers[source] == [node] and source not in outputs and fits(source, sink):
-            chains[source] = chain, sink
+        prepares = isinstance(destination, Operand) and isinstance(node, ir.Quantize | ir.Rotate)
+        if (
+            prepares
+            and graph.readers[source] == [node]
+            and source not in outputs
+            and fits(source, destination)
+        ):
+            chains[source] = chain, destination
         else:
-            operand = sinks(source)[-1] if isinstance(node, ir.Noise) else operand_of.get(node)
-            stages.append(Stage(chain[-1], chain, sink, operand if isinstance(operand, Operand) else None))
+            operand = destinations(source)[-1] if isinstance(node, ir.Noise) else operand_of.get(node)
+            stages.append(
+                Stage(chain[-1], chain, destination, operand if isinstance(operand, Operand) else None)
+            )
     copies = [
         Stage(output, (), OutputCopy(place))
         for place, output in enumerate(graph.outputs)
@@ -135,7 +137,7 @@ V = TypeVar("V", covariant=True)
 
 
 class Access(Protocol[V]):
-    """What `assign_scratch` needs of a stage."""
+    """The values that a stage reads and writes."""
 
     @property
     def reads(self) -> Sequence[V]: ...
@@ -147,7 +149,7 @@ class Access(Protocol[V]):
 def assign_scratch(
     steps: Sequence[Sequence[Access[V]]], size: Callable[[V], int]
 ) -> tuple[dict[V, int], int]:
-    """Each written value's offset, and the bytes that all need. Stages of one step may run at once.
+    """Returns each written value's offset, and the total bytes. Stages of one step may run at once.
 
     A value's bytes are free again after the last step that reads it. One of size 0 gets no place.
     """
@@ -166,7 +168,7 @@ def assign_scratch(
 
 
 def output_places(graph: Graph) -> Mapping[Value, int]:
-    """The values that are written straight into the caller's arrays."""
+    """Maps the values that are written straight into the caller's arrays to their output numbers."""
     places: dict[Value, int] = {OutputCopy(place): place for place in range(len(graph.outputs))}
     computed = (output for output in graph.outputs if not isinstance(output, ir.Input))
     return places | {output: graph.outputs.index(output) for output in computed}

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from ffncc.runtime.targets import TARGETS, Target
-from ffncc_backends.tvm.cpu import builder
+from ffncc_backends.tvm.cpu import builder, worker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +29,12 @@ def can_run(target):
 
 
 def emulated(target):
-    builder._image = _image  # Other targets pass through it untouched.
+    builder.build_image = _image  # Other targets pass through it untouched.
     fields = dataclasses.asdict(target) | {"features": TARGETS["avx2"].features}
     return Emulated(**fields, claimed=target.features)
 
 
-_real_image, _built, _one_at_a_time = builder._image, {}, threading.Lock()
+_real_image, _built, _one_at_a_time = builder.build_image, {}, threading.Lock()
 
 
 def _image(request, identity, target, label):
@@ -43,7 +43,7 @@ def _image(request, identity, target, label):
     key = repr((identity, target))  # Never the disk's cache: the code holds addresses in this process.
     if key not in _built:
         with _one_at_a_time, _software_instructions():
-            _built[key] = builder.generate(request, target)
+            _built[key] = worker.generate(request, target)
     return _built[key]
 
 

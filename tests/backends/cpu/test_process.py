@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+import signal
 import subprocess
 import sys
 import textwrap
@@ -18,7 +19,7 @@ from ffncc.ir.reference import evaluate
 from ffncc.runtime.targets import CPUID_BITS, host_features
 from ffncc.support import machine
 from ffncc.support.machine import cpu_quota
-from ffncc_backends.tvm.cpu import builder
+from ffncc_backends.tvm.cpu.program import TOKEN_RANGES
 from tests.backends.cpu.kernels import D_FF, D_MODEL, kernel_for
 from tests.blocks import make_graph, make_inputs, worst_error
 
@@ -174,10 +175,16 @@ def test_compiling_needs_no_c_compiler_and_keeps_tvm_out_of_the_process(tmp_path
     assert out == ["set()"]
 
 
-def test_a_builder_that_went_away_is_started_again(tmp_path, monkeypatch):
+def test_a_worker_that_went_away_is_started_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FFNCC_CACHE_DIR", str(tmp_path))
     ffncc.compile(make_graph("linear", 3, 4))
-    builder._BUILDERS[0]._child.kill()
+    children = [
+        pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()
+    ]
+    workers = [pid for pid in children if b"tvm.cpu.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    assert workers
+    for pid in workers:
+        os.kill(int(pid), signal.SIGKILL)
     assert ffncc.compile(make_graph("linear", 3, 5)).report.error < 1e-6
 
 
@@ -214,15 +221,19 @@ def test_cpuid_agrees_with_linux():
     assert host_features() == {name for name in CPUID_BITS if name.replace("-", "") in reported}
 
 
-def test_ctrl_c_does_not_wait_for_a_huge_call_to_end(block, monkeypatch):
-    (f, x), pieces = block, []
-    many = np.tile(x, (10, 1))
-    expected, entry = f(many), f.kernel._entry
-    monkeypatch.setattr(f.kernel, "_piece", 1024)
-    monkeypatch.setattr(
-        f.kernel, "_entry", lambda *arguments: pieces.append(arguments[2]) or entry(*arguments)
-    )
-    assert f(many).tobytes() == expected.tobytes() and pieces == [1024, 1024, 952]
+def test_a_huge_call_returns_to_python_between_pieces_so_that_ctrl_c_is_seen():
+    f, launches = ffncc.compile(make_graph("linear", 3, 4), threads=2), []
+    many = np.random.default_rng(0).standard_normal((3 << 20, 3), np.float32)
+    expected = f(many[-100:])
+    f.kernel.set_schedule(TOKEN_RANGES[-1], {"threads": 2})  # Only a team of several threads is borrowed.
+
+    @ctypes.CFUNCTYPE(None, ctypes.CFUNCTYPE(None, ctypes.c_void_p), ctypes.c_void_p)
+    def parallel(work, job):
+        launches.append(job)
+        work(job)
+
+    f.kernel.borrow_threads(ctypes.cast(parallel, ctypes.c_void_p).value)
+    assert f(many)[-100:].tobytes() == expected.tobytes() and len(launches) > 1
 
 
 def test_a_borrowed_team_is_asked_for_whole_and_its_spare_threads_do_nothing(block):

@@ -1,7 +1,7 @@
-"""How each matmul is computed: its instruction and number formats, and the shape of its register tile.
+"""Chooses each matmul's form: its instruction and number formats.
 
-The form is set by the target and the plan, and decides the result's bits. The shape is the tuner's, and
-changes none.
+The target and the plan fix the form, and the form fixes the result's bits. The tuner picks the shape of the
+register tile, which changes no bit.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ AMX_HALF, AMX_ROWS, AMX_VECTORS = 16, 32, 2
 
 @dataclass(frozen=True)
 class Instruction:
-    """It multiplies two `operand`s, on a target with any one of `features`, or on all if there are none.
+    """A multiply-add of two `operand` numbers. It needs any one of `features`, if there are any.
 
     `time` is that of a multiply-add in a whole kernel, where the same target's FMA takes 1.
     """
@@ -57,7 +57,7 @@ INSTRUCTIONS = (
 
 @dataclass(frozen=True)
 class MatMulForm:
-    """`inputs` and `stored` are the operands' numbers, which are converted to the instruction's."""
+    """How a matmul is computed: its `inputs` and `stored` weights are converted for `instruction`."""
 
     instruction: Instruction
     inputs: NumberType
@@ -86,27 +86,27 @@ class MatMulForm:
 
     @property
     def zero(self) -> int:
-        """What is added to each stored integer. The sum of a token's inputs takes it back."""
+        """The zero point added to each stored integer. The sum of a token's inputs corrects for it."""
         unsigned = self.instruction.unsigned_weights or isinstance(self.stored, SubByteInteger)
         return self.stored.offset if unsigned and isinstance(self.stored, Integer) else 0
 
     @property
     def group(self) -> int:
-        """The terms after which a sum in registers is added to the total in memory; 0 is never."""
+        """The number of terms after which a sum in registers is added to the total in memory; 0 is never."""
         return 0 if self.amx or self.integer else _FLOAT_GROUP
 
     @property
     def chunk(self) -> int:
-        """The terms of a sum whose inputs fill one cache line. Loops and layouts go by chunks."""
+        """The number of terms whose inputs fill one cache line. Loops and layouts go by such chunks."""
         return LINE * 8 // self.operand.bits
 
     @property
     def line_bytes(self) -> int:
-        """After the line, short sums keep what each of their spans starts from."""
+        """The bytes of one chunk of inputs: a cache line, then for 16-bit sums each span's initial value."""
         return LINE + 4 * (self.chunk // Int8.SPAN) * self.short_sums
 
     def chunk_bytes(self, lanes: int) -> int:
-        """Of one strip of weights."""
+        """The bytes of one chunk of a strip, which is the weights of `lanes` output channels."""
         return self.chunk * lanes * self.stored.bits // 8
 
     def _pieces(self, number: NumberType) -> int:
@@ -122,15 +122,15 @@ class MatMulForm:
 
     @property
     def input_gain(self) -> float:
-        """AMX flushes subnormal products, and the last pieces' are 2^-16 of the first's.
+        """The factor that scales inputs up and sums down again, to centre the range of full accuracy.
 
-        Inputs are raised by this and sums lowered again, which centres the range of full accuracy.
+        AMX flushes subnormal products, and the last pieces' are 2^-16 of the first's.
         """
         return 2.0**10 if self.input_pieces == 3 else 1.0
 
     @property
     def products(self) -> list[tuple[int, int]]:
-        """Pairs of (input piece, weight piece), but for those smaller than the operands' last bits.
+        """The (input piece, weight piece) pairs to multiply: all that reach the operands' last bits.
 
         Neighbours share a piece, which then stays in its registers.
         """
@@ -156,13 +156,13 @@ class MatMulForm:
 
 @dataclass(frozen=True)
 class TileShape:
-    """A register tile of `rows` tokens by `vectors` strips of weights, and how its inner loop is written."""
+    """A register tile of `rows` tokens by `vectors` strips of weights, and the knobs of its inner loop."""
 
     rows: int
     vectors: int
-    unroll: int  # lanes of each row's inputs that one turn takes
+    unroll: int  # lanes of each row's inputs that one iteration takes
     packed: int  # whether the rows' inputs are interleaved by lines, or each lies by itself
-    prefetch: int  # lines of each strip of the next panel that one turn asks for
+    prefetch: int  # lines of each strip of the next panel that one iteration prefetches
     distance: int  # bytes ahead at which the present strips are prefetched, or 0
     hint: int  # for those: 0 to read once, 2 into L2, 3 into L1
 
@@ -175,9 +175,8 @@ def _form(target: Target, inputs: NumberType, stored: NumberType, large: bool) -
         if form.amx and not large:
             continue
         if isinstance(inputs, Integer) or isinstance(stored, Integer):
-            if inputs == form.operand and (
-                stored == inputs or (isinstance(stored, SubByteInteger) and inputs.bits == 8)
-            ):
+            matches = stored == inputs or (isinstance(stored, SubByteInteger) and inputs.bits == 8)
+            if inputs == form.operand and matches:
                 return form
         elif instruction == AMX_BFLOAT16 or inputs == stored == form.operand:
             return form
@@ -211,13 +210,12 @@ def abilities(target: Target) -> Abilities:
     exact = _form(target, _FLOAT32, _FLOAT32, large=True)
     assert exact
     precisions = {}
-    for inputs, weights in _OFFERS:
-        form = _form(target, NUMBERS[inputs or "float32"], NUMBERS[weights or "float32"], large=True)
+    for kinds in _OFFERS:
+        inputs, weights = (NUMBERS[kind or "float32"] for kind in kinds)
+        form = _form(target, inputs, weights, large=True)
         # Rounding the inputs is pointless unless an instruction is faster for it.
-        if form and (not inputs or form.time < exact.time):
-            precisions[Precision(*(Format(kind) if kind else None for kind in (inputs, weights)))] = (
-                form.time / exact.time
-            )
-    return Abilities(
-        precisions, _BYTE_TIME_FOR_A_LANE * target.lanes / exact.time, _VALUE_TIME / exact.time, guards=True
-    )
+        if form and (not kinds[0] or form.time < exact.time):
+            precision = Precision(*(Format(kind) if kind else None for kind in kinds))
+            precisions[precision] = form.time / exact.time
+    byte_time = _BYTE_TIME_FOR_A_LANE * target.lanes
+    return Abilities(precisions, byte_time / exact.time, _VALUE_TIME / exact.time, guards=True)

@@ -1,4 +1,4 @@
-"""A block on this CPU as the compiler sees it: callable, tunable, and able to give its weights back."""
+"""The CPU kernel that the compiler gets from this backend."""
 
 import contextlib
 import dataclasses
@@ -25,16 +25,19 @@ from ffncc_backends.tvm.cpu.builder import block_image, build_together, tile_ima
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
 from ffncc_backends.tvm.cpu.lower import lower
 from ffncc_backends.tvm.cpu.program import TOKEN_RANGES
-from ffncc_backends.tvm.release import released_record
+from ffncc_backends.tvm.migrations import released_cpu_schedules
 
 _PAGE = 4096  # Arm's code finds its constants by page.
-_TILES: dict[tuple[MatMulForm, TileShape, Target], Image] = {}  # a few kilobytes each
-_RELEASED_COMPILER = "bdc4590c281feb894c44e04aa5e5c87b"  # 0.1.0's digest of its own source
+_Tile = tuple[MatMulForm, TileShape, Target]
+# All kernels in a process share their tiles, a few kilobytes each, so that each layer does not reread them.
+_TILES: dict[_Tile, Image] = {}
 _SHORT_SECONDS = 5e-3
 _TIMED_ROWS = 64
 
 
 class CpuKernel(NativeBlock):
+    """A graph as native code with packed weights. It can be called, tuned, and asked for its weights."""
+
     token_ranges: Sequence[int] = TOKEN_RANGES
 
     def __init__(
@@ -57,39 +60,29 @@ class CpuKernel(NativeBlock):
         super().__init__(self._scheduled(bare), threads)
         self._code_digest = hashlib.sha256(self.build.image.code).hexdigest()
         self._timed_rows: Sequence[Floats] = ()
-        self._adopt_released_record(graph)
+        device, knobs = (self.threads, self.machine()), list(self._schedules[1])
+        for tokens, schedule in released_cpu_schedules(graph, target, device, knobs):
+            if tokens in TOKEN_RANGES:
+                with contextlib.suppress(UnsupportedError):
+                    self.set_schedule(tokens, schedule)
 
     def _default(self, tokens: int, threads: int) -> dict[str, int]:
         return schedules.default_schedule(self.program, self.l2_bytes, threads, tokens)
 
+    def _missing_tiles(self, wanted: Iterable[Schedule]) -> list[_Tile]:
+        operands, target = self.program.operands, self.program.target
+        tiles = [(o.form, schedules.knobs_of(each, o).shape, target) for each in wanted for o in operands]
+        return [tile for tile in dict.fromkeys(tiles) if tile not in _TILES]
+
     def _build_tiles(self, wanted: Iterable[Schedule], *others: Callable[[], Image]) -> list[Image]:
-        """Builds the tiles that are missing beside `others`, whose results it gives."""
-        program = self.program
-        tiles = [
-            (o.form, schedules.knobs_of(each, o).shape, program.target)
-            for each in wanted
-            for o in program.operands
-        ]
-        missing = [tile for tile in dict.fromkeys(tiles) if tile not in _TILES]
+        """Builds the missing tiles in parallel with `others`, and returns the images of `others`."""
+        missing = self._missing_tiles(wanted)
         images = build_together([*others, *(partial(tile_image, *tile) for tile in missing)])
         _TILES.update(zip(missing, images[len(others) :], strict=True))
         return images[: len(others)]
 
-    def _adopt_released_record(self, graph: Graph) -> None:
-        """There one value of each knob served all matmuls, and a tile's width was fixed."""
-        target, device = self.program.target, (self.threads, self.machine())
-        released = released_record(
-            graph, lambda record: digest(_RELEASED_COMPILER, record, target.name, *device)
-        )[1]
-        for tokens, old in released.items():
-            if tokens in TOKEN_RANGES and all(type(value) is int for value in old.values()):
-                old |= {"tile_vectors": target.tile_vectors} if "tile_rows" in old else {}
-                knobs = ((name, name.rpartition(".")[2]) for name in self._schedules[tokens])
-                with contextlib.suppress(UnsupportedError):
-                    self.set_schedule(tokens, {name: old[knob] for name, knob in knobs if knob in old})
-
     def _scheduled(self, build: Build) -> Build:
-        """With the present schedules, and their tiles' code after the block's."""
+        """Returns `build` with the present schedules, and their tiles' code appended to the block's."""
         code, starts = bytearray(self._block.code), {}
 
         def tile_at(form: MatMulForm, shape: TileShape) -> int:
@@ -142,7 +135,7 @@ class CpuKernel(NativeBlock):
         return digest(self._code_digest, self.program.target.name, self.threads, self.machine())
 
     def machine(self) -> object:
-        """What tells this CPU from others with the same instructions."""
+        """Returns what tells this CPU from others with the same instructions."""
         return machine.identity()
 
     def choices(self, tokens: int) -> Mapping[str, Sequence[int]]:
@@ -155,11 +148,9 @@ class CpuKernel(NativeBlock):
     def set_schedule(self, tokens: int, schedule: Schedule) -> None:
         present = self._schedules[tokens]
         wanted = present | dict(schedule)
-        if wanted.keys() != present.keys() or not schedules.is_valid(
-            self.program, wanted, self.program.operands
-        ):
+        if wanted.keys() != present.keys() or not schedules.is_valid(self.program, wanted):
             raise UnsupportedError(f"the schedule {dict(schedule)} is outside this kernel's limits")
-        if wanted["threads"] == self.threads:  # "All of them" stays so where a saved block has more.
+        if wanted["threads"] == self.threads:  # A saved block may run where there are more cores.
             wanted["threads"] = max(self.threads, self._default(tokens, self.threads)["threads"])
         self._build_tiles([wanted])
         self._schedules[tokens] = wanted
@@ -171,11 +162,9 @@ class CpuKernel(NativeBlock):
 
     @property
     def similarity(self) -> tuple[str, list[int]]:
-        program = self.program
-        forms = [str(operand.form) for operand in program.operands]
-        sizes = [
-            size for o in program.operands for size in (o.depth, program.readers(o)[0].matrix.all_strips)
-        ]
+        program, operands = self.program, self.program.operands
+        forms = [str(operand.form) for operand in operands]
+        sizes = [size for o in operands for size in (o.depth, program.readers(o)[0].matrix.all_strips)]
         return digest(forms, program.target.name, self.threads, self.machine()), sizes
 
     def moves(self, tokens: int, schedule: Schedule) -> Sequence[Schedule]:
@@ -184,17 +173,12 @@ class CpuKernel(NativeBlock):
         return [usual, *moves.moves(self.program, schedule, tokens, self.threads, self.l2_bytes)]
 
     def prepare(self, wanted: Sequence[Schedule]) -> None:
-        valid = [each for each in wanted if schedules.is_valid(self.program, each, self.program.operands)]
-        program = self.program
-        if any(
-            (o.form, schedules.knobs_of(each, o).shape, program.target) not in _TILES
-            for each in valid[:1]
-            for o in program.operands
-        ):
+        valid = [each for each in wanted if schedules.is_valid(self.program, each)]
+        if self._missing_tiles(valid[:1]):
             self._build_tiles(valid)
 
     def time_on(self, rows: Sequence[Floats]) -> None:
-        """Without those that the guard redoes, which would be timed in place of the plan."""
+        """Keeps some `rows` for timing, but none that the guard redoes: those would time the exact graph."""
         kept = []
         for token in range(min(_TIMED_ROWS, len(rows[0]))):
             before = self.redone

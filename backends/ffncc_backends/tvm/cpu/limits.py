@@ -1,4 +1,4 @@
-"""This machine's arithmetic peaks and memory bandwidth, measured."""
+"""Measures this machine's peak arithmetic rates and memory bandwidth."""
 
 import itertools
 import threading
@@ -22,7 +22,7 @@ _AMX_FLOPS_A_TURN = 4 * 2 * 16 * 16 * 32
 
 
 class Meter:
-    """It holds the memory that it streams, so that it can measure often and briefly."""
+    """Times the peak loops. It keeps the memory that it streams, so repeated measurements are quick."""
 
     def __init__(self, target: str = "native", threads: int | None = None) -> None:
         self.target, self.threads = find_target(target), threads or default_threads()
@@ -37,7 +37,7 @@ class Meter:
         self.memory[:] = 0x3C  # Ordinary numbers as float32 and as bfloat16, and pages of their own.
 
     def measure(self, seconds: float) -> Limits:
-        """Each limit gets about `seconds`."""
+        """Measures each limit for about `seconds`."""
         target, rate = self.target, partial(self._best_rate, seconds)
         return Limits(
             rate("fma", _TURNS) * 2 * target.lanes * target.tile_rows * target.tile_vectors,

@@ -1,4 +1,4 @@
-"""Turning LLVM's ELF object into an image. The code calls nothing outside, so this is all of linking."""
+"""Links LLVM's ELF object into an image. The code calls nothing outside, so only relocation is needed."""
 
 import struct
 from typing import NamedTuple
@@ -47,12 +47,8 @@ def link(elf: bytes) -> Image:
     table_section = next(section for section in sections if section.kind == _SYMTAB)
     strings = content(sections[table_section.link])
     symbols = [
-        (
-            strings[name : strings.index(0, name)].decode(),
-            info & 15,
-            starts[home] + value if home in starts else None,
-        )
-        for name, info, _, home, value, _ in struct.iter_unpack("<IBBHQQ", content(table_section))
+        (strings[name : strings.index(0, name)].decode(), info & 15, starts[i] + at if i in starts else None)
+        for name, info, _, i, at, _ in struct.iter_unpack("<IBBHQQ", content(table_section))
     ]
     for section in sections:
         if section.kind == _RELA and section.info in starts:
@@ -68,7 +64,7 @@ def link(elf: bytes) -> Image:
 
 
 def _relocated(kind: int, word: int, place: int, target: int) -> int:
-    """The formulas are those of the x86-64 psABI and of Arm's AAELF64."""
+    """Applies one relocation to `word`, by the formulas of the x86-64 psABI and of Arm's AAELF64."""
     if kind in _RELATIVE:
         return (target - place) & 0xFFFFFFFF
     if kind in _ARM_BRANCH:

@@ -1,4 +1,4 @@
-"""From a fused graph to a program: which tasks run when, and where each value and weight lies."""
+"""Lowers a fused graph to a program: which tasks run when, and where each value and weight lies."""
 
 import dataclasses
 import math
@@ -36,11 +36,9 @@ _MOST_MEMBERS = 256  # in one function of row stages. LLVM's time grows faster t
 
 
 def lower(graph: Graph, target: Target) -> p.Program:
-    device = OperandLayouts(
-        lambda group: choose_form(target, group.matmuls[0]), lambda sink: not _form(sink).integer
-    )
+    layouts = OperandLayouts(lambda g: choose_form(target, g.matmuls[0]), lambda o: not _form(o).integer)
     graphs = [graph, graph.guard.exact] if graph.guard else [graph]
-    staged = [(each, _phases(plan_stages(each, device))) for each in graphs]
+    staged = [(each, _phases(plan_stages(each, layouts))) for each in graphs]
     for capacity in _CAPACITIES:
         program = _Lowering(target, capacity, staged).program()
         if program.shared_scratch <= max(_SCRATCH_BUDGET, program.weight_bytes // 2):
@@ -58,7 +56,7 @@ def _route_of(stage: Stage) -> Route | None:
 
 
 def _phases(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Each stage as early as can be. Row stages follow one another within a task, with no wait between."""
+    """Puts each stage in the earliest phase. Row stages can follow one another in a task, with no barrier."""
     phases: list[list[Stage]] = []
     written: dict[Value, tuple[int, Stage]] = {}
     members: dict[int, int] = defaultdict(int)
@@ -84,7 +82,7 @@ def _follows_relu(node: Node) -> bool:
 
 
 def _odd_lines(size: int) -> int:
-    """Rows that are an odd number of lines apart spread over a cache's sets."""
+    """Rounds up to an odd number of cache lines, so that rows that far apart spread over a cache's sets."""
     return round_up(size, LINE) | LINE
 
 
@@ -166,7 +164,9 @@ class _Lowering:
                 buffers[value] = p.RowBuffer("scratch", _odd_lines(4 * value.width), *starts)
         all_tasks = []
         for number, phase in enumerate(phases):
-            tasks: list[p.Tasks] = [self._product(stage, buffers, redoes) for stage in phase if stage.matmuls]
+            tasks: list[p.Tasks] = [
+                self._matmul_tasks(stage, buffers, redoes) for stage in phase if stage.matmuls
+            ]
             rows = [stage for stage in phase if not stage.matmuls]
             for route in dict.fromkeys(map(_route_of, rows)):
                 tasks.append(p.RowTasks(tuple(stage for stage in rows if _route_of(stage) is route), route))
@@ -186,7 +186,7 @@ class _Lowering:
         return buffers
 
     def _keep_in_threads(self, phases: list[list[Stage]], buffers: dict[Value, p.Buffer]) -> None:
-        """Gives a home to each value that only its own phase reads, which then stays in L1."""
+        """Gives a per-thread buffer to each value that only its own phase reads, which then stays in L1."""
         last_read = {value: number for number, phase in enumerate(phases) for s in phase for value in s.reads}
         for number, phase in enumerate(phases):
             sizes: dict[Value, int] = defaultdict(int)
@@ -198,13 +198,13 @@ class _Lowering:
             self.own_bytes = max(self.own_bytes, total)
 
     def _layout(self, operand: Operand) -> tuple[int, int]:
-        """Its chunks, and a row's bytes."""
+        """Returns an operand's number of chunks, and the bytes of one of its rows."""
         form = _form(operand)
         chunks = ceil_div(operand.node.width, form.chunk)
         return chunks, _odd_lines(chunks * form.input_pieces * form.line_bytes)
 
     def _sizes(self, value: Value) -> list[int]:
-        """Of each part of a value in scratch."""
+        """Returns the bytes of each part of a value in scratch."""
         if isinstance(value, Route):
             pairs = self.capacity * value.width
             sizes = [WORD * pairs, 4 * pairs, WORD * pairs, WORD * (1 + 3 * (pairs + value.experts))]
@@ -219,7 +219,7 @@ class _Lowering:
             raise UnsupportedError("only matmuls can read a value that is rotated or rounded to integers")
         return [rows * _odd_lines(4 * node.width)]
 
-    def _product(self, stage: Stage, buffers: dict[Value, p.Buffer], redoes: bool) -> p.MatMulTasks:
+    def _matmul_tasks(self, stage: Stage, buffers: dict[Value, p.Buffer], redoes: bool) -> p.MatMulTasks:
         group, source = stage.nodes[0], buffers[stage.operand] if stage.operand else None
         assert isinstance(group, Fused) and isinstance(source, p.PackedOperand)
         key = tuple(matmul.w for matmul in stage.matmuls), source.form

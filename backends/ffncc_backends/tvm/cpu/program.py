@@ -1,4 +1,4 @@
-"""A block as the CPU runs it: phases of tasks, one after another, over a chunk of tokens at a time."""
+"""The data that describes how the CPU runs a block: phases of tasks, over a chunk of tokens at a time."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,7 +16,7 @@ TOKEN_RANGES = (1, 16, 192, 1024)
 # A guarded block runs so many tokens before it redoes the risky ones among them.
 GUARDED_TOKENS = 4096
 
-# A thread's own scratch holds a task's sums, converted weights, and odds and ends. The first two
+# A thread's own scratch holds a task's sums, converted weights, and spare bytes. The first two
 # bound the schedules: a task never has more sums, and a block is never deeper.
 MAX_BLOCK_ROWS, MAX_BLOCK_DEPTH, MAX_VECTORS = 1024, 4096, 8
 SUMS_BYTES = 4 << 20
@@ -27,14 +27,14 @@ HEADER_BYTES = 16  # An integer row's float32 step, its int32 correction, and it
 
 
 class RangeSetting(IntEnum):
-    """A range's words, before those of its operands."""
+    """Indexes the settings of one token range. The `Knob` words of each operand follow them."""
 
     THREADS = 0
     CHUNK_TOKENS = 1
 
 
 class Knob(IntEnum):
-    """The words for one operand, and for the matmuls that read it."""
+    """Indexes the settings of one operand, and of the matmuls that read it."""
 
     TILE = 0  # where the tile's code is, from ffncc_work
     TILE_ROWS = 1
@@ -49,7 +49,7 @@ class Knob(IntEnum):
 
 
 class Order(IntEnum):
-    """How a band's tiles follow one another."""
+    """The order in which a band's tiles are computed."""
 
     PANELS = 0  # All rows pass one panel of weights, which stays in L1.
     ROWS = 1  # One tile's inputs stay in L1, and pass all panels.
@@ -57,7 +57,7 @@ class Order(IntEnum):
 
 
 class JobField(IntEnum):
-    """One launch. It lies at the start of the scratch memory; each counter has a cache line to itself."""
+    """Indexes the words of one launch, at the start of the scratch. Each counter has its own cache line."""
 
     BLOCK = 0
     PORTS = 1
@@ -72,7 +72,7 @@ class JobField(IntEnum):
 
 @dataclass(frozen=True)
 class RowBuffer:
-    """float32 rows, `stride` bytes apart. The `offset` of a port is its number.
+    """A buffer of float32 rows, `stride` bytes apart. For a port, `offset` is the port's number.
 
     Rows in scratch are padded to whole lines. A value that never leaves its thread has one row, its own.
     """
@@ -84,7 +84,7 @@ class RowBuffer:
 
 @dataclass(frozen=True)
 class PackedOperand:
-    """Operand `number` in scratch, as [row tile][chunk][piece][row in the tile][line], or else row by row.
+    """A matmul's input in scratch, as [row tile][chunk][piece][row in the tile][line], or row by row.
 
     Integers also have a header for each row at `headers_offset`.
     """
@@ -104,14 +104,14 @@ class PackedOperand:
 Buffer = RowBuffer | PackedOperand
 
 
-def span_of(sink: Buffer, lanes: int) -> int:
-    """The columns of a row that must be written together."""
-    return lanes if isinstance(sink, RowBuffer) else sink.form.chunk
+def span_of(buffer: Buffer, lanes: int) -> int:
+    """Returns how many columns of a row must be written together."""
+    return lanes if isinstance(buffer, RowBuffer) else buffer.form.chunk
 
 
 @dataclass(frozen=True)
 class RowTasks:
-    """Each task takes a few rows through all the stages, one row at a time."""
+    """Tasks that each take a few rows through all of `stages`, one row at a time."""
 
     stages: tuple[Stage, ...]
     route: Route | None
@@ -119,7 +119,7 @@ class RowTasks:
 
 @dataclass(frozen=True)
 class MatMulTasks:
-    """Multiplies, and computes the rest of the stage from the products while they are in cache."""
+    """Tasks that multiply, and compute the stage's epilogue while the products are in cache."""
 
     stage: Stage
     source: PackedOperand
@@ -129,7 +129,7 @@ class MatMulTasks:
 
 @dataclass(frozen=True)
 class SortTask:
-    """Groups the pairs of token and expert by expert."""
+    """The task that groups the pairs of token and expert by expert."""
 
     route: Route
 
@@ -139,7 +139,7 @@ Tasks = RowTasks | MatMulTasks | SortTask
 
 @dataclass(frozen=True)
 class RouteTables:
-    """Offsets in scratch. A slot is a row of a dispatched value; an expert's slots are consecutive."""
+    """The scratch offsets of a route's tables. A slot is a dispatched row; an expert's are consecutive."""
 
     experts: int  # int64 [token][choice]
     shares: int  # float32 [token][choice]
@@ -149,9 +149,9 @@ class RouteTables:
 
 @dataclass(frozen=True)
 class Section:
-    """The graph, or with `redoes` its guard's. Tasks of one phase do not depend on one another."""
+    """The phases of the graph or, with `redoes`, of its guard's exact graph."""
 
-    phases: tuple[tuple[Tasks, ...], ...]
+    phases: tuple[tuple[Tasks, ...], ...]  # The tasks of one phase are independent.
     buffers: dict[Value, Buffer]
     tables: dict[Route, RouteTables]
     redoes: bool
@@ -161,7 +161,7 @@ class Section:
         return [tasks for phase in self.phases for tasks in phase if isinstance(tasks, MatMulTasks)]
 
     def first_operand(self, route: Route) -> PackedOperand | None:
-        """The operand whose knobs cut the experts' rows into blocks."""
+        """Returns the operand whose knobs cut the experts' rows into blocks."""
         return next(
             (tasks.source for tasks in self.matmul_tasks if tasks.stage.matmuls[0].route is route), None
         )
@@ -169,6 +169,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Program:
+    """A lowered graph: its sections, and the layout of its weights and scratch memory."""
+
     target: Target
     capacity: int  # the most tokens in a chunk
     sections: tuple[Section, ...]
@@ -197,7 +199,7 @@ class Program:
 
 
 def settings_words(operands: int) -> int:
-    """Of one range."""
+    """Returns the number of setting words for one token range."""
     return len(RangeSetting) + operands * len(Knob)
 
 

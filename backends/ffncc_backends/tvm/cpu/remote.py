@@ -22,12 +22,12 @@ from ffncc_backends.tvm.cpu.kernel import CpuKernel
 
 
 class RemoteDevice:
-    """A session with a server. The device builds the short C host itself, so no cross-compiler is needed."""
+    """A session with an RPC server. It builds the short C host itself, so no cross-compiler is needed."""
 
     def __init__(self, address: str) -> None:
         self.address = address
         host, _, port = address.rpartition(":")
-        with self.talking("cannot start a session"), tempfile.TemporaryDirectory() as folder:
+        with self.reporting_errors("cannot start a session"), tempfile.TemporaryDirectory() as folder:
             self._session = tvm.rpc.connect(host.strip("[]"), int(port))
             source, archive = Path(folder, "host.cc"), Path(folder, "host.tar")
             source.write_text(host_source("host.c", "rpc.c"))
@@ -38,13 +38,11 @@ class RemoteDevice:
             facts = self.tensor(np.zeros(4, np.int64))
             self.functions["describe"](facts)
             x86, self.features, self.cores, l2_bytes = facts.numpy().tolist()
-        self.machine, self.l2_bytes = (
-            "x86_64" if x86 else "aarch64",
-            l2_bytes if l2_bytes > 0 else COMMON_L2_BYTES,
-        )
+        self.machine = "x86_64" if x86 else "aarch64"
+        self.l2_bytes = l2_bytes if l2_bytes > 0 else COMMON_L2_BYTES
 
     @contextlib.contextmanager
-    def talking(self, failure: str = "the connection was lost") -> Iterator[None]:
+    def reporting_errors(self, failure: str = "the connection was lost") -> Iterator[None]:
         try:
             yield
         except (RuntimeError, OSError, ValueError) as error:
@@ -79,6 +77,8 @@ def connect(address: str) -> RemoteDevice:
 
 
 class RemoteKernel(CpuKernel):
+    """A CPU kernel whose calls and timings happen on a remote device."""
+
     def __init__(self, graph: Graph, device: RemoteDevice, target: str, threads: int | None) -> None:
         self._device = device
         self._weights: list[_RemoteResource] = []
@@ -88,19 +88,16 @@ class RemoteKernel(CpuKernel):
     def use(self, build: Build) -> None:
         super().use(build)
         device = self._device
-        with device.talking():
+        with device.reporting_errors():
             # One byte more, since nothing can be mapped with none.
-            for weights in (
-                () if self._weights else (build.weights, np.append(build.cold_weights, np.uint8(0)))
-            ):
-                address = device.functions["keep"](device.tensor(weights), len(weights))
-                self._weights.append(_RemoteResource(device, "release", address, len(weights)))
-            parts: list[Array] = [
-                np.array(build_words(build), np.int64),
-                np.frombuffer(build.image.code, np.uint8),
-            ]
+            if not self._weights:
+                for weights in (build.weights, np.append(build.cold_weights, np.uint8(0))):
+                    address = device.functions["keep"](device.tensor(weights), len(weights))
+                    self._weights.append(_RemoteResource(device, "release", address, len(weights)))
+            words, code = np.array(build_words(build), np.int64), np.frombuffer(build.image.code, np.uint8)
+            parts = device.tensor(words), device.tensor(code)
             addresses = (held.handle for held in self._weights)
-            handle = device.functions["open_block"](*map(device.tensor, parts), *addresses, self.threads)
+            handle = device.functions["open_block"](*parts, *addresses, self.threads)
         self._opened = _RemoteResource(device, "close_block", handle)
 
     @property
@@ -113,7 +110,7 @@ class RemoteKernel(CpuKernel):
 
     @property
     def redone(self) -> int:
-        with self._device.talking():
+        with self._device.reporting_errors():
             return int(self._device.functions["redone"](self._opened and self._opened.handle))
 
     @property
@@ -135,16 +132,16 @@ class RemoteKernel(CpuKernel):
         return outputs, nanoseconds / 1e9
 
     def __call__(self, *inputs: Floats) -> list[Floats]:
-        with self._device.talking():
+        with self._device.reporting_errors():
             return [output.numpy() for output in self._call(inputs, 0)[0]]
 
     def time_cold(self, *inputs: Floats) -> float:
-        with self._device.talking():
+        with self._device.reporting_errors():
             return self._call(inputs, len(self.build.weights))[1]
 
 
 class _RemoteResource:
-    """Something on the device, which its function `release` gives back when this is dropped."""
+    """A handle on the device, which its function `release` frees when this object is collected."""
 
     def __init__(self, device: RemoteDevice, release: str, handle: int, *more: int) -> None:
         if not handle:
@@ -154,5 +151,5 @@ class _RemoteResource:
 
 
 def _release(device: RemoteDevice, function: str, *arguments: int) -> None:
-    with contextlib.suppress(DeviceError), device.talking():
+    with contextlib.suppress(DeviceError), device.reporting_errors():
         device.functions[function](*arguments)

@@ -1,11 +1,11 @@
-"""Schedules: the untuned ones, from the caches and registers, and which others can run.
+"""Makes default schedules from the cache and register sizes, and checks and encodes any schedule.
 
 A schedule has `threads` and `chunk_tokens`, and for operand N the knobs `N.tile_rows` and so on.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ffncc.backend import Schedule
@@ -17,7 +17,7 @@ from ffncc_backends.tvm.cpu.forms import AMX_ROWS, AMX_VECTORS, FMA, MatMulForm,
 from ffncc_backends.tvm.cpu.program import Knob, Order, PackedOperand, Program
 
 ALL_THREADS = 1 << 16
-_FEW_TOKENS = 16
+FEW_TOKENS = 16  # Up to here a kernel waits for memory.
 _L2_SHARE = 0.7  # The rest is for sums and outputs on their way through.
 
 # Handing work to another thread costs a few microseconds. It pays for this many multiplications, of
@@ -28,7 +28,7 @@ _BYTES_WORTH_A_THREAD = 256 << 10
 
 @dataclass(frozen=True)
 class Knobs:
-    """For one operand and the matmuls that read it. The first seven are compiled into the tile."""
+    """The schedule of one operand and its matmuls. The first seven are compiled into the tile."""
 
     tile_rows: int
     tile_vectors: int
@@ -45,10 +45,7 @@ class Knobs:
 
     @property
     def shape(self) -> TileShape:
-        hint = self.hint if self.distance else 0
-        return TileShape(
-            self.tile_rows, self.tile_vectors, self.unroll, self.packed, self.prefetch, self.distance, hint
-        )
+        return TileShape(*dataclasses.astuple(self)[:6], self.hint if self.distance else 0)
 
 
 KNOBS = [field.name for field in dataclasses.fields(Knobs)]
@@ -100,15 +97,10 @@ def _default_tile(program: Program, form: MatMulForm, tokens: int) -> tuple[int,
     target = program.target
     vectors = 4 if tokens == 1 else target.tile_vectors
     # AVX2's 4 × 3 loads less for each multiply-add than 6 × 2, but leaves no register to convert weights in.
-    if (
-        target.lanes == 8
-        and form.instruction == FMA
-        and tokens > (_FEW_TOKENS if form.converts_weights else 1)
-    ):
+    few_tokens = FEW_TOKENS if form.converts_weights else 1
+    if target.lanes == 8 and form.instruction == FMA and tokens > few_tokens:
         vectors = 3
-    rows = max(
-        rows for rows in range(1, target.tile_rows + 1) if fits_registers(program, form, rows, vectors)
-    )
+    rows = max(n for n in range(1, target.tile_rows + 1) if fits_registers(program, form, n, vectors))
     return min(tokens, rows), vectors
 
 
@@ -131,27 +123,23 @@ def _default_knobs(program: Program, operand: PackedOperand, l2_bytes: int, toke
         tile_vectors=vectors,
         unroll=unroll,
         packed=int(not routed and not streams),
-        prefetch=0 if streams else turn_lines if tokens <= _FEW_TOKENS or routed else 1,
+        prefetch=0 if streams else turn_lines if tokens <= FEW_TOKENS or routed else 1,
         distance=512 if streams else 0,
         hint=3,
         block_rows=rows,
         # Vector units are slow enough for inputs to come from L3, which costs less than more blocks do.
         block_depth=min(max(depth, 256 if form.amx else 1024), p.MAX_BLOCK_DEPTH),
-        tasks_per_thread=1 if tokens <= _FEW_TOKENS else 2,
+        tasks_per_thread=1 if tokens <= FEW_TOKENS else 2,
         band=4096 if streams else vectors if form.amx else 12,
         order=int(Order.STREAMS if streams else Order.PANELS),
     )
 
 
-def limits(program: Program, operand: PackedOperand) -> dict[str, Sequence[int]]:
-    """The values with which the generated code stays inside its memory."""
+def allowed_values(program: Program, operand: PackedOperand) -> dict[str, Sequence[int]]:
+    """Returns each knob's values with which the generated code stays inside its memory."""
     form = operand.form
     strips = math.gcd(*(tasks.matrix.strips * tasks.matrix.members for tasks in program.readers(operand)))
-    vectors = [
-        count
-        for count in range(1, p.MAX_VECTORS + 1)
-        if strips % count == 0 or count == p.OVERHANGING_VECTORS
-    ]
+    vectors = [n for n in range(1, p.MAX_VECTORS + 1) if strips % n == 0 or n == p.OVERHANGING_VECTORS]
     return {
         "tile_rows": [AMX_ROWS] if form.amx else range(1, 15),
         "tile_vectors": [AMX_VECTORS] if form.amx else vectors,
@@ -168,17 +156,15 @@ def limits(program: Program, operand: PackedOperand) -> dict[str, Sequence[int]]
     }
 
 
-def is_valid(program: Program, schedule: Schedule, operands: Sequence[PackedOperand]) -> bool:
-    """Whether it can run, as far as `operands` go. That rules out a tile that would spill its sums."""
+def is_valid(program: Program, schedule: Schedule, operands: Sequence[PackedOperand] = ()) -> bool:
+    """Whether a schedule can run with no tile spilling its sums, for `operands` or by default for all."""
     if not (1 <= schedule["threads"] <= ALL_THREADS and 1 <= schedule["chunk_tokens"] <= program.capacity):
         return False
-    for operand in operands:
+    for operand in operands or program.operands:
         knobs = knobs_of(schedule, operand)
-        if any(vars(knobs)[name] not in values for name, values in limits(program, operand).items()):
-            return False
-        if not operand.form.amx and not fits_registers(
-            program, operand.form, knobs.tile_rows, knobs.tile_vectors
-        ):
+        allowed = allowed_values(program, operand)
+        fits = operand.form.amx or fits_registers(program, operand.form, knobs.tile_rows, knobs.tile_vectors)
+        if not fits or any(value not in allowed[name] for name, value in vars(knobs).items()):
             return False
     return True
 
@@ -186,21 +172,17 @@ def is_valid(program: Program, schedule: Schedule, operands: Sequence[PackedOper
 def encode(
     program: Program, schedule: Schedule, tile_at: Callable[[MatMulForm, TileShape], int]
 ) -> list[int]:
-    """As the generated code reads it."""
+    """Returns a schedule as the words that the generated code reads."""
     row = [schedule["threads"], schedule["chunk_tokens"]]
     for operand in program.operands:
         knobs, unit = knobs_of(schedule, operand), 1
         for tasks in program.readers(operand):
-            sink = next(s.buffers[tasks.stage.writes] for s in program.sections if tasks in s.matmul_tasks)
-            span = p.span_of(sink, program.target.lanes) // program.target.lanes * tasks.matrix.members
+            buffer = next(s.buffers[tasks.stage.writes] for s in program.sections if tasks in s.matmul_tasks)
+            span = p.span_of(buffer, program.target.lanes) // program.target.lanes * tasks.matrix.members
             # Skipping zeros needs wider units, which would share many tokens' work less evenly.
             skips = tasks.skips_zeros and knobs.tile_rows == 1
             unit = math.lcm(unit, knobs.tile_vectors, span, p.STRIPS_MULTIPLE if skips else 1)
-        derived = {
-            "tile": tile_at(operand.form, knobs.shape),
-            "unit": unit,
-            "band": round_up(knobs.band, unit),
-        }
-        values: Mapping[str, int] = dataclasses.asdict(knobs) | derived
+        tile, band = tile_at(operand.form, knobs.shape), round_up(knobs.band, unit)
+        values = vars(knobs) | {"tile": tile, "unit": unit, "band": band}
         row += [values[knob.name.lower()] for knob in Knob]
     return row

@@ -7,7 +7,7 @@ from ffncc.cache import digest
 from ffncc_backends.tvm.cuda import tiles
 from ffncc_backends.tvm.cuda.driver import Gpu
 from ffncc_backends.tvm.cuda.plan import Plan
-from ffncc_backends.tvm.release import released_record
+from ffncc_backends.tvm.migrations import released_record
 
 
 def released_schedules(plan: Plan, gpu: Gpu) -> dict[int, Schedule]:

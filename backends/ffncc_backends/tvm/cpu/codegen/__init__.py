@@ -1,1 +1,1 @@
-"""A program becomes TIR, and TVM makes machine code of it. Imported only on a cache miss."""
+"""Emits a program as TIR, which TVM compiles to machine code. It is imported only on a cache miss."""

@@ -1,4 +1,4 @@
-"""The register tile for Intel's AMX, which multiplies bfloat16 or int8 sixteen times as fast as FMA.
+"""Emits the register tile for Intel's AMX, which multiplies bfloat16 or int8 16 times as fast as FMA.
 
 A float32 is exactly the sum of three bfloat16 pieces, so six tile products give float32 accuracy.
 Weights stay float32 in memory. The first tile to use them splits them, a chunk ahead of its products.
@@ -47,7 +47,7 @@ _LINES_AHEAD = 16
 
 
 def configure(module: Module, spare: Expr, tokens: Expr) -> None:
-    """Palette 1 (Intel SDM vol. 1, chapter 19). With few tokens, tiles have as few rows."""
+    """Loads tile palette 1 (Intel SDM vol. 1, chapter 19). With few tokens, tiles have as few rows."""
     module.store(T.Broadcast(T.int32(0), 16), spare)
     module.store(T.int8(1), spare)
     rows = T.Cast("int8", minimum(tokens, AMX_HALF))
@@ -82,14 +82,8 @@ class _Prefetcher:
 
     def __init__(self, tile: Tile, chunk_bytes: int, fetches: int) -> None:
         stream_bytes, turns = let(tile.chunks * (chunk_bytes * AMX_VECTORS // _STREAMS)), fetches // _STREAMS
-        self._starts = [
-            let(
-                tile.ahead
-                + tile.strip_bytes * (stream % AMX_VECTORS)
-                + stream_bytes * (stream // AMX_VECTORS)
-            )
-            for stream in range(_STREAMS)
-        ]
+        places = (divmod(stream, AMX_VECTORS) for stream in range(_STREAMS))
+        self._starts = [let(tile.ahead + tile.strip_bytes * i + stream_bytes * part) for part, i in places]
         self._pace = minimum(ceil_div(chunk_bytes * AMX_VECTORS // _STREAMS, tile.tiles * turns), LINE)
         self._offset, self._next = Variable(tile.index * tile.chunks * turns * self._pace), 0
 
@@ -107,7 +101,7 @@ class _AmxTile:
         self.staged_bytes = form.weight_pieces * AMX_VECTORS * _TILE_BYTES  # of one chunk
 
     def _fetches(self, halves: int) -> int:
-        """In a chunk: all of the next weights, but a whole tile with one product has time for only half."""
+        """Counts a chunk's prefetches: all of the next weights, or half for a whole tile with one product."""
         sharers = halves if len(self.form.products) == 1 else 1
         return AMX_VECTORS * self.chunk_bytes // LINE // sharers // _STREAMS * _STREAMS
 
@@ -141,13 +135,8 @@ class _AmxTile:
 
         def move_sums(name: str) -> None:
             for half, strip in registers:
-                _move(
-                    name,
-                    _SUMS + 2 * half + strip,
-                    tile.sum_at(half * AMX_HALF, strip),
-                    0,
-                    tile.sums_row_bytes,
-                )
+                address = tile.sum_at(half * AMX_HALF, strip)
+                _move(name, _SUMS + 2 * half + strip, address, 0, tile.sums_row_bytes)
 
         if self.form.converts_weights:
             with when(converts):
@@ -157,22 +146,20 @@ class _AmxTile:
         with when(tile.resume > 0):
             move_sums("tileloadd64")
         with steps(0, tile.chunks, 1) as chunk:
-            staging = let(
-                T.And(converts, chunk + 1 < tile.chunks) if self.form.converts_weights else T.bool(False)
-            )
+            stages = self.form.converts_weights
+            staging = let(T.And(converts, chunk + 1 < tile.chunks) if stages else T.bool(False))
             with when(T.Not(staging)):
                 self._multiply_chunk(tile, halves, chunk, ring, ahead, iter(()))
-            if self.form.converts_weights:
+            if stages:
                 with when(staging):
-                    self._multiply_chunk(
-                        tile, halves, chunk, ring, ahead, self._stage(tile, let(chunk + 1), ring)
-                    )
+                    next_chunk = self._stage(tile, let(chunk + 1), ring)
+                    self._multiply_chunk(tile, halves, chunk, ring, ahead, next_chunk)
         move_sums("tilestored64")
 
     def _multiply_chunk(
         self, tile: Tile, halves: int, chunk: Expr, ring: Expr, ahead: _Prefetcher, staging: Iterator[None]
     ) -> None:
-        """Prefetches and `staging` are spread between the products, so that all units work at once."""
+        """Multiplies one chunk, with prefetches and `staging` in between so that all units work at once."""
         form = self.form
         dot = "x86.tdpbssd" if form.integer else "x86.tdpbf16ps"
         held: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""A whole block's code: its tasks, the order they run in, and the entry point."""
+"""Emits a whole block's code: its tasks, the queue that orders them, and the entry point."""
 
 from ffncc.ir.record import Record, from_record, placeholder_weights
 from ffncc.runtime.abi import WORD, BlockField
@@ -48,7 +48,7 @@ def emit_record(target: Target, record: Record) -> Module:
 
 
 def _rows(context: TaskContext, tasks: p.RowTasks) -> tuple[Expr, Expr]:
-    """In all, and in one task."""
+    """Returns the number of rows in all, and in one task."""
     rows = context.count * tasks.route.width if tasks.route else context.count
     return rows, minimum(ceil_div(rows, context.setting(RangeSetting.THREADS)), _MOST_ROWS_IN_A_TASK)
 
@@ -74,7 +74,7 @@ def _run_task(context: TaskContext, tasks: p.Tasks, task: Expr) -> None:
 
 
 def _define_section(module: Module, program: Program, section: Section, threads: Threads, name: str) -> None:
-    """All tasks of all phases and chunks form one queue. A task waits only for earlier phases' tasks."""
+    """Defines one queue of all phases' and chunks' tasks. A task waits only for those of earlier phases."""
     numbered = [
         [(f"{name}_{i}_{j}", tasks) for j, tasks in enumerate(each)] for i, each in enumerate(section.phases)
     ]
@@ -84,11 +84,8 @@ def _define_section(module: Module, program: Program, section: Section, threads:
     with module.function(name, 2) as [job, own]:
         tokens = module.word(job, JobField.TOKENS)
         chunk = even_share(tokens, module.word(job, JobField.SETTINGS + RangeSetting.CHUNK_TOKENS), 1)
-        ticket, start, earlier = (
-            Variable(module.atomic("add", job, JobField.CLAIMED, 1)),
-            Variable(0),
-            Variable(0),
-        )
+        ticket = Variable(module.atomic("add", job, JobField.CLAIMED, 1))
+        start, earlier = Variable(0), Variable(0)
         with steps(0, tokens, chunk) as first:
             context = TaskContext(module, program, section, job, own, first, minimum(chunk, tokens - first))
             for phase in numbered:
@@ -136,19 +133,12 @@ def _define_launch(module: Module, program: Program, threads: Threads) -> None:
             rows = module.word(settings, at)
             with when(tokens < (AMX_HALF if operand.form.amx else rows * _EVENED_TILES)):
                 module.set_word(settings, at, even_share(tokens, rows, 1))
-        fields = {
-            JobField.SECTION: section,
-            JobField.TOKENS: tokens,
-            JobField.JOINED: 0,
-            JobField.CLAIMED: 0,
-            JobField.FINISHED: 0,
-        }
+        fields = {JobField.SECTION: section, JobField.TOKENS: tokens}
+        fields |= dict.fromkeys([JobField.JOINED, JobField.CLAIMED, JobField.FINISHED], 0)
         for index, value in fields.items():
             module.set_word(job, index, value)
-        work, borrowed = (
-            module.word(block, BlockField.WORK),
-            select(count > 1, module.word(block, BlockField.BORROWED), 0),
-        )
+        work = module.word(block, BlockField.WORK)
+        borrowed = select(count > 1, module.word(block, BlockField.BORROWED), 0)
         with when(equal(borrowed, 0)):
             threads.launch(module.word(block, BlockField.POOL), work, job, count)
         with when(borrowed > 0):

@@ -1,4 +1,4 @@
-"""What a task's code knows about the run that it is part of."""
+"""Finds buffers, weights and settings for the code of a task."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from ffncc_backends.tvm.cpu.program import (
 
 @dataclass(frozen=True)
 class RowIndex:
-    """A row of a stage's value. `token` counts within the chunk; the others are for dispatched values."""
+    """The position of a row. `token` counts within the chunk; `slot` and `expert` are for dispatched rows."""
 
     token: Expr
     slot: Expr = None
@@ -33,32 +33,30 @@ class RowIndex:
 
 
 class LineLayout(NamedTuple):
-    """Where an operand's row has its first line, and how far apart its lines are."""
+    """The address of the first cache line of an operand's row, and the distance between its lines."""
 
     first: Expr
     stride: Expr
 
 
+@dataclass
 class TaskContext:
-    """`job` is also the start of the shared scratch. The chunk is `count` tokens from `first`."""
+    """Computes the addresses and settings that one task's code reads."""
 
-    def __init__(
-        self,
-        module: Module,
-        program: Program,
-        section: Section,
-        job: Expr,
-        own: Expr,
-        first: Expr,
-        count: Expr,
-    ) -> None:
-        self.module, self.program, self.section = module, program, section
-        self.job, self.first, self.count = job, first, count
-        self.vectors = Vectors(module, program.target)
-        self.sums, self.staging = own, own + p.SUMS_BYTES
-        self.spare = own + (p.SUMS_BYTES + p.STAGING_BYTES)
-        self.block = module.word(job, JobField.BLOCK)
-        self.weights = module.word(self.block, BlockField.WEIGHTS)
+    module: Module
+    program: Program
+    section: Section
+    job: Expr  # the address of the job's fields, which start the shared scratch
+    own: Expr  # the address of this thread's scratch
+    first: Expr  # The task works within a chunk of `count` tokens from token `first`.
+    count: Expr
+
+    def __post_init__(self) -> None:
+        self.vectors = Vectors(self.module, self.program.target)
+        self.sums, self.staging = self.own, self.own + p.SUMS_BYTES
+        self.spare = self.own + (p.SUMS_BYTES + p.STAGING_BYTES)
+        self.block = self.module.word(self.job, JobField.BLOCK)
+        self.weights = self.module.word(self.block, BlockField.WEIGHTS)
 
     def setting(self, setting: RangeSetting) -> Expr:
         return self.module.word(self.job, JobField.SETTINGS + setting)
@@ -99,7 +97,7 @@ class TaskContext:
         return let(self.job + operand.headers_offset + index * p.HEADER_BYTES)
 
     def row(self, route: Route | None, index: Expr) -> RowIndex:
-        """Dispatched rows are numbered by token, then by choice."""
+        """Returns the position of row `index`. Dispatched rows are numbered by token, then by choice."""
         if route is None:
             return RowIndex(index)
         tables = self.section.tables[route]

@@ -1,4 +1,4 @@
-"""Computing, rotating and rounding one row of an integer operand, while it stays in L1."""
+"""Emits code that computes, rotates and rounds one row of an integer operand, while it stays in L1."""
 
 import functools
 from collections.abc import Callable
@@ -16,13 +16,13 @@ from ffncc_backends.tvm.cpu.program import PackedOperand
 from ffncc_backends.tvm.stages import Stage
 
 
-def pack_integers(context: TaskContext, stage: Stage, sink: PackedOperand, row: RowIndex) -> None:
+def pack_integers(context: TaskContext, stage: Stage, operand: PackedOperand, row: RowIndex) -> None:
     assert isinstance(stage.root, ir.Quantize)
     v, module, buffer = context.vectors, context.module, let(context.spare)
     rotation = stage.root.x if isinstance(stage.root.x, ir.Rotate) else None
     source, size = (rotation.x, rotation.size) if rotation else (stage.root.x, 1)
     values = RowValues(context, stage, row, v.lanes)
-    filled, width = round_up(source.width, v.lanes), round_up(sink.depth, LEAST_SIZE)
+    filled, width = round_up(source.width, v.lanes), round_up(operand.depth, LEAST_SIZE)
 
     with steps(0, filled, v.lanes) as column:
         value = values.masked(values(source, column), column, source.width, v.constant(0))
@@ -39,11 +39,11 @@ def pack_integers(context: TaskContext, stage: Stage, sink: PackedOperand, row: 
             return _transform(v, address, count, v.bytes, within_lanes=size == LEAST_SIZE)
         return [module.load(v.floats, address, place * v.bytes) for place in range(count)]
 
-    step, squares = _measure(v, sink, width, run_at)
+    step, squares = _measure(v, operand, width, run_at)
     index = row.index(stage.root.route)
-    total = _round(context, sink, index, buffer, v.splat(let(T.float32(1) / step)))
-    header = context.header_address(sink, index)
-    for place, field in enumerate((step, total * T.int32(-sink.form.zero), squares)):
+    total = _round(context, operand, index, buffer, v.splat(let(T.float32(1) / step)))
+    header = context.header_address(operand, index)
+    for place, field in enumerate((step, total * T.int32(-operand.form.zero), squares)):
         module.store(field, header, 4 * place)
 
 
@@ -52,7 +52,7 @@ def _swapped(v: Vectors, x: Expr, distance: int) -> Expr:
 
 
 def _within_lanes(v: Vectors, x: Expr) -> Expr:
-    """The steps of the Hadamard transform that pair lanes of one vector."""
+    """Applies the steps of the Hadamard transform that pair lanes of one vector."""
     for distance in (1 << power for power in range(v.lanes.bit_length() - 1)):
         signs = v.joined([T.float32(-1 if lane & distance else 1) for lane in range(v.lanes)])
         x = v.fma(x, signs, _swapped(v, x, distance))
@@ -60,7 +60,7 @@ def _within_lanes(v: Vectors, x: Expr) -> Expr:
 
 
 def _transform(v: Vectors, address: Expr, count: int, stride: int, within_lanes: bool) -> list[Expr]:
-    """In place, the steps that pair whole vectors. Several at once hide each other's waits."""
+    """Applies in place the Hadamard steps that pair whole vectors. Several at once hide the latency."""
     parts = [v.module.load(v.floats, address, place * stride) for place in range(count)]
     for distance in (1 << power for power in range(count.bit_length() - 1)):
         parts = [
@@ -80,10 +80,10 @@ def _tree(parts: list[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
 
 
 def _measure(
-    v: Vectors, sink: PackedOperand, width: int, run_at: Callable[[Expr], list[Expr]]
+    v: Vectors, operand: PackedOperand, width: int, run_at: Callable[[Expr], list[Expr]]
 ) -> tuple[Expr, Expr]:
-    """The row's step, as its number's `input_steps` defines it, and its sum of squares."""
-    bytewise = isinstance(sink.form.operand, Int8)
+    """Returns the row's step, as its number type's `input_steps` defines it, and its sum of squares."""
+    bytewise = isinstance(operand.form.operand, Int8)
     total, pair, lane = (Variable(v.constant(0)) for _ in range(3))
     with steps(0, width, LEAST_SIZE) as column:
         squares = [let(x * x) for x in run_at(column)]
@@ -100,18 +100,18 @@ def _measure(
         limits = (pair.get() * v.constant(Int8.PAIR_NORM**-2), lane.get() * v.constant(Int8.LANE_NORM**-2))
         square = v.across(T.Max(*limits), T.Max)
     else:
-        square = energy * T.float32(Int16.input_norm(sink.depth) ** -2)
+        square = energy * T.float32(Int16.input_norm(operand.depth) ** -2)
     step = T.Max(T.float32(LEAST_STEP), intrinsic("float32", "sqrt", square))
     # A NaN or an infinity anywhere in the row makes the step NaN.
     return let(step + T.Mul(energy, T.float32(0))), energy
 
 
-def _round(context: TaskContext, sink: PackedOperand, index: Expr, buffer: Expr, inverse: Expr) -> Expr:
+def _round(context: TaskContext, operand: PackedOperand, index: Expr, buffer: Expr, inverse: Expr) -> Expr:
     """Writes the integers, and gives their sum where the form needs that."""
-    v, module, form = context.vectors, context.module, sink.form
-    lines, total = context.lines(sink, index), Variable(v.integer(0))
+    v, module, form = context.vectors, context.module, operand.form
+    lines, total = context.lines(operand, index), Variable(v.integer(0))
     terms, bits = 32 * 8 // form.operand.bits, form.operand.bits  # in half a line
-    with steps(0, sink.depth, form.chunk) as column:
+    with steps(0, operand.depth, form.chunk) as column:
         line = let(lines.first + div(column, form.chunk) * lines.stride)
         for half in (0, 1):
             places = ((column + half * terms + lane) * 4 for lane in range(0, terms, v.lanes))
@@ -130,7 +130,7 @@ def _round(context: TaskContext, sink: PackedOperand, index: Expr, buffer: Expr,
 
 
 def _span_start(v: Vectors, integers: Expr, zero: int) -> Expr:
-    """What a span's two 16-bit sums start from, so that the weights' offset drops out of them."""
+    """Returns the initial values of a span's two 16-bit sums, which cancel the weights' zero point."""
     sums = intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", T.Broadcast(T.int8(zero), 32), integers)
     for lanes in (8, 4, 2):
         sums = let(T.Shuffle([sums], list(range(lanes))) + T.Shuffle([sums], list(range(lanes, 2 * lanes))))

@@ -1,6 +1,8 @@
-"""The one matmul loop nest: tasks, then blocks of the sum, then bands of weights, then register tiles.
+"""Emits the one matmul loop nest: tasks, then blocks of the sum, then bands, then register tiles.
 
-The tile's code is built apart, and called by its address. Its shape and all sizes here are knobs.
+A strip is the weights of one vector of output channels. A panel is the strips of one tile, and a band is the
+strips whose sums are finished together. The tile is built apart, and called by its address. Its shape and all
+sizes here are knobs.
 """
 
 from typing import NamedTuple
@@ -42,7 +44,7 @@ from ffncc_backends.tvm.cpu.program import (
 
 
 class _Task(NamedTuple):
-    """`rows` rows from `first`, by strips `start` to `stop` of an expert."""
+    """One task's work: `rows` rows from `first`, times strips `start` to `stop` of an expert's matrix."""
 
     expert: Expr
     first: Expr
@@ -52,7 +54,7 @@ class _Task(NamedTuple):
 
 
 class MatMulLoops:
-    """A task is a block of rows by a run of strips."""
+    """Cuts a matmul into `count` tasks, each a block of rows by a run of strips, and emits their loops."""
 
     def __init__(self, context: TaskContext, tasks: MatMulTasks) -> None:
         self.context, self.tasks, self.source, self.matrix = context, tasks, tasks.source, tasks.matrix
@@ -126,7 +128,7 @@ class MatMulLoops:
     def _first_tile(
         self, task: _Task, band: Expr, strips: Expr, chunk: Expr, chunks: Expr, sums: Expr, tiles: Expr
     ) -> Tile:
-        """Its `ahead` is where the next band starts."""
+        """Returns the arguments of a band's first tile, whose `ahead` is where the next band starts."""
         context, source, vectors = self.context, self.source, self._knob(Knob.TILE_VECTORS)
         lines, last = context.lines(source, task.first), let(band + strips >= task.stop)
         deeper = select(T.And(last, chunk + chunks < source.chunks), chunks, 0)
@@ -181,7 +183,7 @@ class MatMulLoops:
             context.module.call_address(code, *tile)
 
     def _multiply_sparsely(self, task: _Task, band: Expr, strips: Expr, tile: Tile, listed: Variable) -> None:
-        """For a lone token. The first band lists its terms in the staging area, which it does not use."""
+        """Skips the zeros of a lone token. The first band lists the other terms in the idle staging area."""
         v, form = self.context.vectors, self.source.form
         fits = T.And(equal(task.rows, 1), equal(mod(self.unit, STRIPS_MULTIPLE), 0))
         with when(T.And(fits, equal(band, task.start))):

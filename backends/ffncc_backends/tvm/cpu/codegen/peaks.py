@@ -1,4 +1,4 @@
-"""Loops that do nothing but multiply, or nothing but read: the limits that kernels are held against."""
+"""Emits loops that only multiply or only read, to measure a machine's limits."""
 
 from ffncc.runtime.abi import LINE
 from ffncc.runtime.targets import Target
@@ -21,7 +21,7 @@ _STREAMS = 8
 
 
 def emit_peaks(target: Target) -> Module:
-    """Each function takes memory and a count: of turns, or of bytes."""
+    """Emits functions that each take memory and a count, of iterations or of bytes."""
     module = Module()
     v = Vectors(module, target)
     with module.function("fma", 2) as [memory, turns]:

@@ -1,4 +1,4 @@
-"""Choosing each token's experts, and grouping the tokens by expert."""
+"""Emits code that chooses each token's experts, and groups the tokens by expert."""
 
 import math
 
@@ -40,7 +40,7 @@ class _Floats:
         self.module.store(value, self.address, index * 4)
 
     def take_best(self, start: Expr, count: int) -> tuple[Expr, Expr]:
-        """The first largest in a range, and its index. It will not be taken again."""
+        """Returns the first largest value in a range and its index, and replaces it with −∞."""
         best, where = Variable(T.float32(-math.inf)), Variable(start)
         with steps(start, start + count, 1) as index:
             value = self[index]
@@ -61,21 +61,7 @@ def choose_experts(context: TaskContext, route: Route, token: Expr) -> None:
         merits[expert] = copy[expert] = let(T.Max(merit, T.float32(_WORST_MERIT)))
 
     if rule.groups > 1:
-        members = route.experts // rule.groups
-        with loop(rule.groups) as group:
-            total = Variable(T.float32(0))
-            with loop(rule.group_top):
-                total.add(copy.take_best(let(group * members), members)[0])
-            group_merits[group] = total.get()
-        with loop(rule.top_groups):
-            group_merits.take_best(i64(0), rule.groups)
-        with (
-            loop(rule.groups) as group,
-            when(group_merits[group] > T.float32(-math.inf)),
-            loop(members) as member,
-        ):
-            merits[group * members + member] = T.float32(-math.inf)
-
+        _drop_losing_groups(route, merits, copy, group_merits)
     shares = _Floats(context, context.job + tables.shares + token * (4 * rule.top_k))
     total = Variable(T.float32(0))
     with loop(rule.top_k) as choice:
@@ -86,6 +72,19 @@ def choose_experts(context: TaskContext, route: Route, token: Expr) -> None:
     divisor = total.get() + T.float32(NORMALIZE_EPS) if rule.normalize else T.float32(1)
     with loop(rule.top_k) as choice:
         shares[choice] = shares[choice] / divisor * T.float32(rule.scale)
+
+
+def _drop_losing_groups(route: Route, merits: _Floats, copy: _Floats, group_merits: _Floats) -> None:
+    rule, members = route.rule, route.experts // route.rule.groups
+    with loop(rule.groups) as group:
+        total = Variable(T.float32(0))
+        with loop(rule.group_top):
+            total.add(copy.take_best(let(group * members), members)[0])
+        group_merits[group] = total.get()
+    with loop(rule.top_groups):
+        group_merits.take_best(i64(0), rule.groups)
+    with loop(rule.groups) as group, when(group_merits[group] > T.float32(-math.inf)), loop(members) as i:
+        merits[group * members + i] = T.float32(-math.inf)
 
 
 def _score(context: TaskContext, route: Route, token: Expr, scores: _Floats) -> None:
@@ -113,13 +112,13 @@ def _score(context: TaskContext, route: Route, token: Expr, scores: _Floats) -> 
 
 
 def expert_block_rows(context: TaskContext, route: Route) -> Expr:
-    """The most rows of one expert that one task takes."""
+    """Returns the most rows of one expert that one task takes."""
     lead = context.section.first_operand(route)
     return even_share(context.count, context.knob(lead, Knob.BLOCK_ROWS), 1) if lead else context.count
 
 
 def sort_by_expert(context: TaskContext, route: Route) -> None:
-    """A counting sort. Each expert's slots are cut into blocks of rows."""
+    """Emits a counting sort by expert, and cuts each expert's slots into blocks of rows."""
     module, tables = context.module, context.section.tables[route]
     chosen, slots, blocks = (
         let(context.job + table) for table in (tables.experts, tables.slots, tables.blocks)

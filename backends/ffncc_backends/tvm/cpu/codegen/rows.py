@@ -1,4 +1,4 @@
-"""The nodes between matmuls, computed along one row: as an epilogue, or as a stage of their own."""
+"""Emits the nodes between matmuls along one row, as an epilogue or as a stage of their own."""
 
 import functools
 from collections.abc import Callable
@@ -17,14 +17,12 @@ from ffncc_backends.tvm.stages import Stage
 
 ProductReader = Callable[[ir.MatMul, Expr], Expr]
 
-_CHAINS, _SHORT_EXPRESSION = (
-    4,
-    8,
-)  # A sum of so few nodes runs as several, or it would wait for each addition.
+# A sum over a short expression runs as several chains, or it would wait for each addition.
+_CHAINS, _SHORT_EXPRESSION = 4, 8
 
 
 class RowValues:
-    """Gives a node of `stage` a vector at a time. Making one emits what a row needs first.
+    """Computes any node of `stage` a vector at a time. The constructor emits the row's addresses and norms.
 
     Columns are asked for in runs of `span`. Those past the node's width hold anything.
     """
@@ -72,13 +70,13 @@ class RowValues:
         return known[root]
 
     def masked(self, value: Expr, column: Expr, width: int, fill: Expr) -> Expr:
-        """With `fill` past `width`."""
+        """Returns `value` with `fill` in the lanes past `width`."""
         return let(T.Select(self.vectors.inside(column, width), value, fill)) if width % self.span else value
 
     def fold(
         self, width: int, term: Callable[[Expr], Expr], start: Expr, combine: Callable[[Expr, Expr], Expr]
     ) -> Expr:
-        """All of a row's terms, combined into a scalar."""
+        """Combines all of a row's terms into a scalar."""
         v, count = self.vectors, ceil_div(width, self.vectors.lanes)
         short = len(self.stage.members) <= _SHORT_EXPRESSION
         chains = next(chains for chains in (_CHAINS if short else 1, 2, 1) if count % chains == 0)
@@ -90,15 +88,14 @@ class RowValues:
         return v.across(functools.reduce(combine, (total.get() for total in totals)), combine)
 
     def stored(self, node: ir.Node, column: Expr, first: int = 0, width: int = 0) -> Expr:
-        """From the home of `node`, or of its `width` channels from `first`."""
+        """Loads from the buffer of `node`, or from its `width` channels that start at `first`."""
         return self._load(self._addresses[node] + 4 * first, column, width or node.width, self._buffers[node])
 
     def _load(self, address: Expr, column: Expr, width: int, buffer: RowBuffer | None = None) -> Expr:
         if width == 1:
             return self.vectors.splat(self.context.module.load("float32", address))
-        ragged = bool(
-            buffer and buffer.memory == "port" and width % self.span
-        )  # Only the caller's rows are not padded.
+        # Only the caller's rows are not padded.
+        ragged = bool(buffer and buffer.memory == "port" and width % self.span)
         return self.vectors.load_row(address, column, width, ragged)
 
     def _vector(self, weight: ir.Weight, node: ir.Node, column: Expr) -> Expr:
@@ -111,7 +108,7 @@ class RowValues:
         return let(T.Cast(self.vectors.doubles, self.stored(node, column)))
 
     def _measure(self, norm: ir.Norm) -> tuple[Expr, Expr]:
-        """The mean and 1 / deviation, in float64, where no float32's square overflows or vanishes."""
+        """Returns the mean and 1 / deviation in float64, where no float32's square overflows or vanishes."""
         v = self.vectors
 
         def mean_of(term: Callable[[Expr], Expr]) -> Expr:
@@ -165,7 +162,7 @@ class RowValues:
         raise AssertionError(f"{node!r} has no place in a row")
 
     def rounded(self, node: ir.Quantize, column: Expr) -> Expr:
-        """To bfloat16 or a pair of them, as float32."""
+        """Returns the value rounded to a 16-bit float or a pair of bfloat16, held as float32."""
         v, x = self.vectors, self(node.x, column)
         if node.format.kind == "float16":
             return let(T.Cast(v.floats, T.Cast(f"float16x{v.lanes}", x)))

@@ -1,9 +1,9 @@
-"""One token's tile for inputs that are mostly zeros, as a trained ReLU layer's are.
+"""Emits the tile for one token whose inputs are mostly zeros, as a trained ReLU layer's are.
 
 A zero term leaves a sum as it was, so skipping it, and its weights' cache lines, changes no bit.
 """
 
-from ffncc_backends.tvm.cpu.codegen.tile import Tile, add_sums, keeping, prefetch, widened_weights
+from ffncc_backends.tvm.cpu.codegen.tile import Tile, add_sums, branch_on_resume, prefetch, widened_weights
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, div, let, loop, minimum, mod, select, steps
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
 from ffncc_backends.tvm.cpu.forms import MatMulForm
@@ -44,5 +44,5 @@ def multiply_listed(v: Vectors, form: MatMulForm, strips: int, tile: Tile, terms
                 running.set(v.fma(x, weights, running.get()))
             place.add(1)
             term.set(module.word(terms, place.get()))
-        for keep in keeping(tile.resume + first):
+        for keep in branch_on_resume(tile.resume + first):
             add_sums(v, tile, [[running.get() for running in sums]], keep)

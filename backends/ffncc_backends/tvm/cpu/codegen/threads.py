@@ -1,7 +1,8 @@
-"""The thread pool, generated with every block so that all ways of running one share it.
+"""Emits the thread pool. It is part of every block's code, so Python and C hosts use the same one.
 
-A caller opens some seats and starts on the job itself. Whoever takes a seat in time helps; nobody is
-waited for who did not. So a forked child, a busy pool or a starved core costs speed, never the answer.
+The caller offers a number of seats, one for each helper that it wants, and starts on the job itself. It waits
+only for the threads that took a seat. So a forked child, a busy pool or a starved core costs speed, never the
+answer.
 """
 
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _DEFAULT_MXCSR = 0x1F80
 
 
 class Threads:
+    """Emits the pool's functions, and the code that launches a job and waits for counters."""
+
     def __init__(self, module: Module, target: Target) -> None:
         self.module, self.target, self.x86 = module, target, target.machine == "x86_64"
 
@@ -37,7 +40,7 @@ class Threads:
         self.module.assembly("void", "pause" if self.x86 else "isb", "~{memory}")
 
     def wait_for(self, base: Expr, index: int, count: Expr) -> None:
-        """Until a counter reaches `count`."""
+        """Spins until a counter reaches `count`."""
         spins, seen, count = Variable(0), Variable(self.module.atomic_load(base, index)), let(count)
         with T.While(seen.get() < count):
             self._pause()
@@ -48,7 +51,7 @@ class Threads:
 
     @contextmanager
     def default_floating_point(self, spare: Expr) -> Iterator[None]:
-        """IEEE rounding and subnormals on every thread, and the caller's modes and flags back after."""
+        """Sets IEEE rounding and subnormals, and restores the caller's modes and flags afterwards."""
         module = self.module
         if self.x86:
             module.assembly("void", "stmxcsr ($0)", "r,~{memory}", spare)

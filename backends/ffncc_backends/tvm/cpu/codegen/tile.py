@@ -1,4 +1,4 @@
-"""What the kinds of register tile share: their arguments, reading weights, and adding up sums."""
+"""Emits what all kinds of register tile share: their arguments, reading weights, and adding up sums."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ READ_ONCE, INTO_L2, INTO_L1 = 0, 2, 3  # LLVM's degrees of locality
 
 
 class Tile(NamedTuple):
-    """sums[row][strip][lane] (+)= inputs × weights, over `chunks` chunks of the sum."""
+    """The arguments of a tile: sums[row][strip][lane] (+)= inputs × weights, over `chunks` chunks."""
 
     inputs: Expr
     line_stride: Expr  # from one line of a row's inputs to its next
@@ -40,7 +40,7 @@ def prefetch(base: Expr, offset: Expr, locality: int = INTO_L2) -> None:
 
 
 def widened_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, term: int) -> Expr:
-    """One term's weights as float32. `term` counts from the run at byte `offset` in the strip."""
+    """Loads one term's weights as float32. `term` counts from the run at byte `offset` in the strip."""
     if stored.run == 1:
         at = offset + term * v.lanes * stored.word_bytes
         return let(T.Cast(v.floats, v.module.load(f"{stored.name}x{v.lanes}", strip, at)))
@@ -50,7 +50,7 @@ def widened_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, t
 
 
 def integer_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, word: int) -> Expr:
-    """One lane's worth of terms as the instruction takes them. `word` counts from the run at `offset`."""
+    """Loads one word of terms for each lane, unpacked. `word` counts from the run at byte `offset`."""
     if not isinstance(stored, SubByteInteger):
         return v.module.load(v.ints, strip, offset + word * v.bytes)
 
@@ -68,7 +68,7 @@ def integer_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, w
     return let(sum(parts[1:], parts[0]))
 
 
-def keeping(earlier: Expr) -> Iterator[bool]:
+def branch_on_resume(earlier: Expr) -> Iterator[bool]:
     """Branches on whether there are earlier sums to keep."""
     earlier = let(earlier > 0)
     for keep in (True, False):

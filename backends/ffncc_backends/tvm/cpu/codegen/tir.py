@@ -52,7 +52,7 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def div(a: Expr, b: Expr) -> Expr:
-    """For operands that are not negative, as are all of these."""
+    """Divides by truncation, which is right because no operand here is negative."""
     return let(T.truncdiv(i64(a), i64(b)))
 
 
@@ -65,12 +65,12 @@ def ceil_div(a: Expr, b: Expr) -> Expr:
 
 
 def even_share(total: Expr, most: Expr, multiple: Expr) -> Expr:
-    """The size of the fewest near-equal parts of about `most` at most, rounded up to `multiple`."""
+    """Returns the size of the fewest near-equal parts of at most about `most`, rounded up to `multiple`."""
     return let(ceil_div(ceil_div(total, ceil_div(total, most)), multiple) * multiple)
 
 
 class Variable:
-    """LLVM keeps it in a register."""
+    """A mutable local variable, which LLVM keeps in a register."""
 
     def __init__(self, value: Expr) -> None:
         value = i64(value)
@@ -116,7 +116,7 @@ def intrinsic(dtype: str, name: str, *arguments: Expr) -> Expr:
 
 
 def instruction(name: str, *arguments: Expr) -> None:
-    """An intrinsic that is there for its effect."""
+    """Calls an LLVM intrinsic for its side effect."""
     T.evaluate(T.call_llvm_intrin("void", f"llvm.{name}", *arguments))
 
 
@@ -145,7 +145,7 @@ class Module:
 
     @contextmanager
     def function(self, name: str, arguments: int) -> Iterator[list[Expr]]:
-        """A C function that takes int64s and returns nothing."""
+        """Defines a C function that takes int64s and returns nothing."""
         with IRBuilder() as context, T.prim_func(s_tir=True):
             T.func_name(name)
             T.func_ret(tvm.ir.TupleType([]))
@@ -153,7 +153,7 @@ class Module:
         self._functions[name] = context.get()
 
     def llvm(self, dtype: str, body: str, *arguments: Expr) -> Expr:
-        """Inline LLVM IR. `body` reads %a0, %a1, ... and, unless `dtype` is void, defines %r."""
+        """Inlines LLVM IR. `body` reads %a0, %a1, ... and, unless `dtype` is void, defines %r."""
         values = [i64(argument) for argument in arguments]
         parameters = ", ".join(f"{llvm_type(dtype_of(value))} %a{i}" for i, value in enumerate(values))
         name = self._helpers.setdefault((dtype, parameters, body), f"helper{len(self._helpers)}")
@@ -186,7 +186,7 @@ class Module:
         )
 
     def atomic(self, operation: str, base: Expr, index: int, value: Expr) -> Expr:
-        """`add` or `xchg`. Gives the word's earlier value."""
+        """Does an atomic `add` or `xchg`, and returns the word's earlier value."""
         body = f"{self._AT}%r = atomicrmw {operation} ptr %p, i64 %a2 seq_cst"
         return self.llvm("int64", body, base, index * WORD, value)
 

@@ -1,4 +1,4 @@
-"""The register tile for vector units: one dot instruction for each row and strip, on every target."""
+"""Emits the register tile for vector units: one dot instruction for each row and strip, on any target."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from ffncc_backends.tvm.cpu import forms
 from ffncc_backends.tvm.cpu.codegen.tile import (
     Tile,
     add_sums,
+    branch_on_resume,
     integer_weights,
-    keeping,
     prefetch,
     widened_weights,
 )
@@ -43,32 +43,109 @@ _ROWS_WORTH_STAGING = 24
 
 def emit_vector_tile(target: Target, form: MatMulForm, shape: TileShape) -> Module:
     module = Module()
-    _VectorTile(Vectors(module, target), form, shape).define()
+    v, tallest, arity = Vectors(module, target), shape.rows, len(Tile._fields)
+    can_stage = form.converts_weights and tallest > 2
+    for rows in range(1, tallest + 1):
+        with module.function(f"rows{rows}", arity) as arguments:
+            _VectorTile(v, form, shape, Tile(*arguments), staged=False).multiply(rows)
+    if can_stage:
+        with module.function("rows0", arity) as arguments:
+            _VectorTile(v, form, shape, Tile(*arguments), staged=True).multiply(tallest)
+    with module.function("tile", arity) as arguments:
+        tile = Tile(*arguments)
+        staged = T.And(tile.tiles * tile.in_turn * tallest >= _ROWS_WORTH_STAGING, tile.rows >= tallest)
+        variant = select(staged, 0, tile.rows) if can_stage else tile.rows
+        branch(variant, range(not can_stage, tallest + 1), lambda rows: call(f"rows{rows}", *tile))
     return module
 
 
 class _VectorTile:
-    def __init__(self, v: Vectors, form: MatMulForm, shape: TileShape) -> None:
+    """Emits one variant of a tile. Each turn of its loop takes `shape.unroll` 32-bit words of each row."""
+
+    def __init__(self, v: Vectors, form: MatMulForm, shape: TileShape, tile: Tile, staged: bool) -> None:
         self.v, self.module, self.form, self.shape = v, v.module, form, shape
+        self.tile, self.staged = tile, staged
         self.turns_in_a_chunk = _WORDS_IN_A_CHUNK // shape.unroll
         self.turn_bytes = form.chunk_bytes(v.lanes) // self.turns_in_a_chunk  # of one strip
 
-    def define(self) -> None:
-        module, tallest = self.module, self.shape.rows
-        stages = self.form.converts_weights and tallest > 2
-        for rows in range(1, tallest + 1):
-            with module.function(f"rows{rows}", len(Tile._fields)) as arguments:
-                self._multiply(Tile(*arguments), rows, staged=False)
-        if stages:
-            with module.function("rows0", len(Tile._fields)) as arguments:
-                with when((tile := Tile(*arguments)).index < 1):
-                    self._stage(tile)
-                self._multiply(tile, tallest, staged=True)
-        with module.function("tile", len(Tile._fields)) as arguments:
-            tile = Tile(*arguments)
-            staged = T.And(tile.tiles * tile.in_turn * tallest >= _ROWS_WORTH_STAGING, tile.rows >= tallest)
-            variant = select(staged, 0, tile.rows) if stages else tile.rows
-            branch(variant, range(not stages, tallest + 1), lambda rows: call(f"rows{rows}", *tile))
+    def multiply(self, rows: int) -> None:
+        tile, form, shape = self.tile, self.form, self.shape
+        if self.staged:
+            with when(tile.index < 1):
+                self._stage_weights()
+        self.strips = [let(tile.weights + tile.strip_bytes * strip) for strip in range(shape.vectors)]
+        row_bytes = form.line_bytes if shape.packed else tile.row_bytes
+        self.rows = [let(tile.inputs + row * row_bytes) for row in range(rows)]
+        self.turns = let(tile.chunks * self.turns_in_a_chunk)
+        # Between them the tiles prefetch all of the next panel, spread evenly over their turns.
+        self.pace = ceil_div(self.turn_bytes, tile.tiles) if shape.prefetch else 0
+        self.ahead = Variable(tile.ahead - tile.weights + tile.index * self.turns * self.pace)
+        (self._sum_in_16_bits if form.short_sums else self._sum_in_32_bits)()
+
+    def _sum_in_32_bits(self) -> None:
+        v, form = self.v, self.form
+        group = form.group // form.chunk * self.turns_in_a_chunk or self.turns
+        zero = v.integer(0) if form.integer else v.constant(0)
+        with steps(0, self.turns, group) as begin:
+            sums = [[Variable(zero) for _ in self.strips] for _ in self.rows]
+            with steps(begin, minimum(begin + group, self.turns), 1) as turn:
+                line, first = self._line_and_word(turn)
+                for word in range(self.shape.unroll):
+                    self._multiply_word(turn, let(line + first * 4), word, sums)
+                self.ahead.add(self.pace)
+            for keep in branch_on_resume(self.tile.resume + begin):
+                add_sums(v, self.tile, [[total.get() for total in row] for row in sums], keep)
+
+    def _sum_in_16_bits(self) -> None:
+        """Sums each span in 16-bit registers, and adds those to 32-bit totals in the spare memory."""
+        v, module, tile, vectors = self.v, self.module, self.tile, self.shape.vectors
+        totals = [[(row * vectors + i) * v.bytes for i in range(vectors)] for row in range(len(self.rows))]
+        for at in (at for row in totals for at in row):
+            module.store(v.integer(0), tile.spare, at)
+        with steps(0, self.turns, 1) as turn:
+            line, first = self._line_and_word(turn)
+            for span in range(0, self.shape.unroll, _WORDS_IN_A_SPAN):
+                entry = let(line + (LINE + span // 2) + (first >> 1))
+                begins = [v.splat(module.load("int32", row, entry)) for row in self.rows]
+                sums = [[Variable(begin) for _ in self.strips] for begin in begins]
+                for word in range(span, span + _WORDS_IN_A_SPAN):
+                    self._multiply_word(turn, let(line + first * 4), word, sums)
+                self._widen(sums, totals)
+            self.ahead.add(self.pace)
+        for keep in branch_on_resume(tile.resume):
+            for row, places in enumerate(totals):
+                part = tile._replace(sums=tile.sum_at(row, 0))
+                add_sums(v, part, [[module.load(v.ints, tile.spare, at) for at in places]], keep)
+
+    def _line_and_word(self, turn: Expr) -> tuple[Expr, Expr]:
+        """Returns the offset of the line of inputs that a turn reads, and its first word in that line."""
+        stride = self.tile.line_stride if self.shape.packed else self.form.line_bytes
+        line = let((turn >> self.turns_in_a_chunk.bit_length() - 1) * stride)
+        return line, let((turn & (self.turns_in_a_chunk - 1)) * self.shape.unroll)
+
+    def _multiply_word(self, turn: Expr, line: Expr, word: int, sums: list[list[Variable]]) -> None:
+        v, kind = self.v, "float32" if self.form.instruction == forms.FMA else "int32"
+        self._prefetch(turn, word)
+        columns = [
+            self.module.load(f"{kind}x{v.lanes}", self.tile.staging, self._staged_at(turn, word, place))
+            if self.staged
+            else self._weights(strip, turn, word)
+            for place, strip in enumerate(self.strips)
+        ]
+        for row, totals in zip(self.rows, sums, strict=True):
+            self._dot(totals, v.splat(self.module.load(kind, row, line + 4 * word)), columns)
+
+    def _prefetch(self, turn: Expr, word: int) -> None:
+        """Emits this word's share of a turn's prefetches: of the next panel, and of the present one."""
+        shape = self.shape
+        near = integers.ceil_div(self.turn_bytes, LINE) * bool(shape.distance and not self.staged)
+        wanted = [(strip, line, True) for line in range(shape.prefetch) for strip in self.strips]
+        wanted += [(strip, line, False) for line in range(near) for strip in self.strips]
+        for strip, line, is_next in wanted[word :: shape.unroll]:
+            if is_next:
+                prefetch(strip, self.ahead.get() + line * LINE)
+            else:
+                prefetch(strip, turn * self.turn_bytes + (shape.distance + line * LINE), shape.hint)
 
     def _weights(self, strip: Expr, turn: Expr, word: int) -> Expr:
         read = widened_weights if self.form.instruction == forms.FMA else integer_weights
@@ -77,99 +154,21 @@ class _VectorTile:
     def _staged_at(self, turn: Expr, word: int, strip: int) -> Expr:
         return ((turn * self.shape.unroll + word) * self.shape.vectors + strip) * self.v.bytes
 
-    def _stage(self, tile: Tile) -> None:
+    def _stage_weights(self) -> None:
+        tile = self.tile
         with loop(tile.chunks * self.turns_in_a_chunk) as turn:
             for word in range(self.shape.unroll):
                 for strip in range(self.shape.vectors):
                     weights = self._weights(tile.weights + tile.strip_bytes * strip, turn, word)
                     self.module.store(weights, tile.staging, self._staged_at(turn, word, strip))
 
-    def _multiply(self, tile: Tile, rows: int, staged: bool) -> None:
-        v, module, form, shape = self.v, self.module, self.form, self.shape
-        strips = [let(tile.weights + tile.strip_bytes * strip) for strip in range(shape.vectors)]
-        starts = [
-            let(tile.inputs + row * (form.line_bytes if shape.packed else tile.row_bytes))
-            for row in range(rows)
-        ]
-        line_stride = tile.line_stride if shape.packed else form.line_bytes
-        kind = "float32" if form.instruction == forms.FMA else "int32"
-        turns = let(tile.chunks * self.turns_in_a_chunk)
-        # Between them the tiles fetch all of the next panel, as slowly as they can.
-        pace = ceil_div(self.turn_bytes, tile.tiles) if shape.prefetch else 0
-        ahead = Variable(tile.ahead - tile.weights + tile.index * turns * pace)
-
-        def fetch(turn: Expr, word: int) -> None:
-            """This word's share of a turn's prefetches."""
-            near = integers.ceil_div(self.turn_bytes, LINE) * bool(shape.distance and not staged)
-            wanted = [(strip, line, True) for line in range(shape.prefetch) for strip in strips]
-            wanted += [(strip, line, False) for line in range(near) for strip in strips]
-            for strip, line, is_next in wanted[word :: shape.unroll]:
-                if is_next:
-                    prefetch(strip, ahead.get() + line * LINE)
-                else:
-                    prefetch(strip, turn * self.turn_bytes + (shape.distance + line * LINE), shape.hint)
-
-        def step(turn: Expr, line: Expr, word: int, sums: list[list[Variable]]) -> None:
-            fetch(turn, word)
-            columns = [
-                module.load(f"{kind}x{v.lanes}", tile.staging, self._staged_at(turn, word, place))
-                if staged
-                else self._weights(strip, turn, word)
-                for place, strip in enumerate(strips)
-            ]
-            for start, totals in zip(starts, sums, strict=True):
-                self._dot(totals, v.splat(module.load(kind, start, line + 4 * word)), columns)
-
-        def place_in_line(turn: Expr) -> tuple[Expr, Expr]:
-            shift = self.turns_in_a_chunk.bit_length() - 1
-            return let((turn >> shift) * line_stride), let(
-                (turn & (self.turns_in_a_chunk - 1)) * shape.unroll
-            )
-
-        if form.short_sums:
-            totals = [
-                [(row * shape.vectors + strip) * v.bytes for strip in range(shape.vectors)]
-                for row in range(rows)
-            ]
-            for at in (at for row in totals for at in row):
-                module.store(v.integer(0), tile.spare, at)
-            with steps(0, turns, 1) as turn:
-                line, first = place_in_line(turn)
-                for span in range(0, shape.unroll, _WORDS_IN_A_SPAN):
-                    entry = let(line + (LINE + span // 2) + (first >> 1))
-                    begins = [v.splat(module.load("int32", start, entry)) for start in starts]
-                    sums = [[Variable(begin) for _ in strips] for begin in begins]
-                    for word in range(span, span + _WORDS_IN_A_SPAN):
-                        step(turn, let(line + first * 4), word, sums)
-                    self._widen(tile, sums, totals)
-                ahead.add(pace)
-            for keep in keeping(tile.resume):
-                for row, places in enumerate(totals):
-                    part = tile._replace(sums=tile.sum_at(row, 0))
-                    add_sums(v, part, [[module.load(v.ints, tile.spare, at) for at in places]], keep)
-            return
-        group = form.group // form.chunk * self.turns_in_a_chunk or turns
-        with steps(0, turns, group) as begin:
-            sums = [
-                [Variable(v.integer(0) if form.integer else v.constant(0)) for _ in strips] for _ in starts
-            ]
-            with steps(begin, minimum(begin + group, turns), 1) as turn:
-                line, first = place_in_line(turn)
-                for word in range(shape.unroll):
-                    step(turn, let(line + first * 4), word, sums)
-                ahead.add(pace)
-            for keep in keeping(tile.resume + begin):
-                add_sums(v, tile, [[total.get() for total in row] for row in sums], keep)
-
-    def _widen(self, tile: Tile, sums: list[list[Variable]], places: list[list[int]]) -> None:
+    def _widen(self, sums: list[list[Variable]], places: list[list[int]]) -> None:
         """Adds each pair of 16-bit sums to its 32-bit total."""
-        v, module = self.v, self.module
+        v, module, spare = self.v, self.module, self.tile.spare
         ones = v.pinned(v.integer(0x10001))
         for row, row_places in zip(sums, places, strict=True):
             for total, at in zip(row, row_places, strict=True):
-                module.store(
-                    self._pairs(total.get(), ones) + module.load(v.ints, tile.spare, at), tile.spare, at
-                )
+                module.store(self._pairs(total.get(), ones) + module.load(v.ints, spare, at), spare, at)
 
     def _as(self, bits: int, value: Expr) -> Expr:
         return T.reinterpret(f"int{bits}x{self.v.lanes * 32 // bits}", value)

@@ -1,4 +1,4 @@
-"""Arithmetic on one vector register of float32, for any target."""
+"""Emits arithmetic on one vector register of float32, for any target."""
 
 from collections.abc import Callable
 
@@ -41,7 +41,7 @@ class Vectors:
         return let(T.reinterpret(self.floats, bits))
 
     def shift_right(self, bits: Expr, count: int) -> Expr:
-        """Fills with zeros."""
+        """Shifts right, filling with zeros."""
         unsigned = T.reinterpret(f"u{self.ints}", bits) >> self.splat(T.uint32(count))
         return T.reinterpret(self.ints, unsigned)
 
@@ -49,7 +49,7 @@ class Vectors:
         return let(x)
 
     def pinned(self, x: Expr) -> Expr:
-        """`x`, computed here and no later. LLVM would put off a tile's arithmetic until its loads spill."""
+        """Forces `x` to be computed here. LLVM would put off a tile's arithmetic until its loads spill."""
         register = "v" if self.target.machine == "x86_64" else "w"
         return self.module.assembly(dtype_of(x), "", f"={register},0", x)
 
@@ -67,7 +67,7 @@ class Vectors:
         return let(T.Min(self.constant(ceiling), x))
 
     def maximum(self, a: Expr, b: Expr) -> Expr:
-        """A NaN in either comes through."""
+        """Returns the larger value, or NaN if either is NaN."""
         a = let(a)
         return let(T.Select(T.EQ(a, a), T.Max(a, b), a))
 
@@ -92,7 +92,7 @@ class Vectors:
         return let(T.Select(T.EQ(x, x), self.leading_bfloat16(self.from_bits(self.bits(x) + half)), x))
 
     def leading_halves(self) -> Callable[[Expr, Expr], Expr]:
-        """A function that puts two vectors' leading bfloat16 side by side in each lane. Needs AVX-512."""
+        """Returns a function that pairs two vectors' leading bfloat16 in each lane. Needs AVX-512."""
         # One masked byte shuffle. Left to itself, LLVM picks a permutation that costs three times as much.
         order = self.pinned(T.Ramp(T.int32(0x0302), T.int32(0x0404), 16) & self.integer(0x0F0F))
         mask = self.module.assembly("int64", "", "=k,0", 0x3333333333333333)
@@ -100,14 +100,14 @@ class Vectors:
         return lambda low, high: self.module.assembly(self.floats, text, constraints, high, low, order, mask)
 
     def two_bfloat16(self, low: Expr, high: Expr) -> Expr:
-        """Two vectors rounded into one. Needs AVX512-BF16."""
+        """Rounds two vectors to bfloat16, and joins them into one. Needs AVX512-BF16."""
         name = "<32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512"
         body = f"%h = call {name}(<16 x float> %a0, <16 x float> %a1)\n"
         body += "%r = bitcast <32 x bfloat> %h to <16 x i32>"
         return self.module.llvm(self.ints, body, high, low)
 
     def bfloat16_dot(self, total: Expr, x: Expr, w: Expr) -> Expr:
-        """`total` plus the two products within each lane. Needs AVX512-BF16."""
+        """Returns `total` plus the two products within each lane. Needs AVX512-BF16."""
         body = "%x = bitcast <16 x i32> %a1 to <32 x bfloat>\n%w = bitcast <16 x i32> %a2 to <32 x bfloat>\n"
         body += "%r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512"
         body += "(<16 x float> %a0, <32 x bfloat> %w, <32 x bfloat> %x)"
@@ -123,11 +123,11 @@ class Vectors:
         return let(x)
 
     def inside(self, column: Expr, width: int) -> Expr:
-        """The mask of the lanes from `column` on that are below `width`."""
+        """Returns the mask of the lanes from `column` on that are below `width`."""
         return T.LT(T.Ramp(T.int32(0), T.int32(1), self.lanes), self.splat(T.Cast("int32", width - column)))
 
     def load_row(self, row: Expr, column: Expr, width: int, ragged: bool) -> Expr:
-        """With `ragged`, lanes past `width` are 0 and their memory is not touched."""
+        """Loads a vector. With `ragged`, lanes past `width` are 0 and their memory is not touched."""
         if not ragged:
             return self.module.load(self.floats, row, column * 4)
         value = Variable(self.constant(0))

@@ -1,4 +1,4 @@
-"""Writing a stage's row to its home, or into the operand of the next matmul."""
+"""Emits code that computes a stage's row and writes it to a row buffer or to the next matmul's operand."""
 
 import math
 
@@ -10,6 +10,8 @@ from ffncc_backends.tvm.cpu.codegen.integers import pack_integers
 from ffncc_backends.tvm.cpu.codegen.routing import choose_experts
 from ffncc_backends.tvm.cpu.codegen.rows import ProductReader, RowValues
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, div, let, minimum, steps
+from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
+from ffncc_backends.tvm.cpu.forms import MatMulForm
 from ffncc_backends.tvm.cpu.program import PackedOperand, RowBuffer, span_of
 from ffncc_backends.tvm.stages import Stage
 
@@ -18,15 +20,15 @@ def run_row_stage(context: TaskContext, stage: Stage, row: RowIndex) -> None:
     root, v = members_of(stage.root)[-1] if stage.nodes else None, context.vectors
     if isinstance(root, ir.Route):
         return choose_experts(context, root, row.token)
-    sink = context.section.buffers[stage.writes]
-    if isinstance(sink, PackedOperand) and sink.form.integer:
-        return pack_integers(context, stage, sink, row)
+    buffer = context.section.buffers[stage.writes]
+    if isinstance(buffer, PackedOperand) and buffer.form.integer:
+        return pack_integers(context, stage, buffer, row)
     if not isinstance(root, ir.Concat | ir.Reduce | ir.Noise):
-        return write_columns(context, stage, row, 0, round_up(stage.root.width, span_of(sink, v.lanes)))
-    assert isinstance(sink, RowBuffer)
+        return write_columns(context, stage, row, 0, round_up(stage.root.width, span_of(buffer, v.lanes)))
+    assert isinstance(buffer, RowBuffer)
     values, address = (
         RowValues(context, stage, row, v.lanes),
-        context.row_address(sink, row.index(root.route)),
+        context.row_address(buffer, row.index(root.route)),
     )
     if isinstance(root, ir.Concat):
         for part in root.parts:
@@ -59,9 +61,9 @@ def write_columns(
     stop: Expr,
     product: ProductReader | None = None,
 ) -> None:
-    """Computes columns `start` to `stop`. `start` is a multiple of the sink's span."""
-    root, sink, v = stage.root, context.section.buffers[stage.writes], context.vectors
-    span, index = span_of(sink, v.lanes), row.index(root.route)
+    """Computes and writes columns `start` to `stop`. `start` is a multiple of the buffer's span."""
+    root, buffer, v = stage.root, context.section.buffers[stage.writes], context.vectors
+    span, index = span_of(buffer, v.lanes), row.index(root.route)
     values = RowValues(context, stage, row, span, product)
     rounding = root if isinstance(root, ir.Quantize) and stage.nodes else None
     stop = minimum(stop, round_up(root.width, span))
@@ -69,34 +71,37 @@ def write_columns(
     def value(column: Expr) -> Expr:
         return values.rounded(rounding, column) if rounding else values(root, column)
 
-    if isinstance(sink, RowBuffer):
-        address = context.row_address(sink, index)
+    if isinstance(buffer, RowBuffer):
+        address = context.row_address(buffer, index)
         with steps(start, stop, span) as column:
             if root.width == 1:
                 context.module.store(T.Shuffle([value(column)], [0]), address)
-            elif sink.memory == "port":
+            elif buffer.memory == "port":
                 v.store_row(value(column), address, column, root.width)
             else:
                 context.module.store(value(column), address, column * 4)
         return
-    lines, form = context.lines(sink, index), sink.form
+    lines, form = context.lines(buffer, index), buffer.form
     with steps(start, stop, span) as first:
         line = let(lines.first + div(first, span) * form.input_pieces * lines.stride)
         if form.operand.name == "float32":
             with steps(first, first + span, v.lanes) as column:
                 masked = values.masked(value(column), column, root.width, v.constant(0))
                 context.module.store(masked, line, (column - first) * 4)
-            return
-        columns = [let(first + half * v.lanes) for half in (0, 1)]
-        unrounded = rounding.x if rounding else root  # Splitting it into pieces does the rounding.
-        halves = [values.masked(values(unrounded, at), at, root.width, v.constant(0)) for at in columns]
-        rests = [let(half * v.constant(form.input_gain)) for half in halves]
-        for piece in range(form.input_pieces - 1):
-            leads = [
-                v.leading_bfloat16(r) if form.input_pieces == 3 else v.nearest_bfloat16(r) for r in rests
-            ]
-            context.module.store(v.two_bfloat16(*leads), line, piece * lines.stride)
-            # An infinity leaves nothing over, though subtracting it from itself gives NaN.
-            pairs = zip(rests, leads, strict=True)
-            rests = [let(T.Select(T.EQ(rest, lead), v.constant(0), rest - lead)) for rest, lead in pairs]
-        context.module.store(v.two_bfloat16(*rests), line, (form.input_pieces - 1) * lines.stride)
+        else:
+            columns = [let(first + half * v.lanes) for half in (0, 1)]
+            x = rounding.x if rounding else root  # Splitting it into pieces does the rounding.
+            halves = [values.masked(values(x, at), at, root.width, v.constant(0)) for at in columns]
+            _write_bfloat16_pieces(v, form, halves, line, lines.stride)
+
+
+def _write_bfloat16_pieces(v: Vectors, form: MatMulForm, halves: list[Expr], line: Expr, step: Expr) -> None:
+    """Splits two vectors into bfloat16 pieces, and writes one line for each piece, `step` bytes apart."""
+    rests = [let(half * v.constant(form.input_gain)) for half in halves]
+    for piece in range(form.input_pieces - 1):
+        leads = list(map(v.leading_bfloat16 if form.input_pieces == 3 else v.nearest_bfloat16, rests))
+        v.module.store(v.two_bfloat16(*leads), line, piece * step)
+        # An infinity leaves nothing over, though subtracting it from itself gives NaN.
+        pairs = zip(rests, leads, strict=True)
+        rests = [let(T.Select(T.EQ(rest, lead), v.constant(0), rest - lead)) for rest, lead in pairs]
+    v.module.store(v.two_bfloat16(*rests), line, (form.input_pieces - 1) * step)

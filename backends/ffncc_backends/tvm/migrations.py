@@ -1,26 +1,42 @@
-"""Tuning records that ffncc 0.1.0 wrote. It named them by its own fusion of the graph, rebuilt here."""
+"""Reads the tuning records of ffncc 0.1.0. Their keys depend on its way of fusing, which is redone here."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ffncc import cache, ir
+from ffncc.backend import Schedule
 from ffncc.ir import Fused, Graph, MatMul, Node
 from ffncc.ir.activations import QUICK_GELU_SLOPE
 from ffncc.ir.record import Record, to_record
 from ffncc.ir.walk import walk
+from ffncc.runtime.targets import Target
 
 _EPILOGUE = ir.Bias | ir.Activation | ir.Clip | ir.Scale | ir.Multiply | ir.Residual | ir.Norm
 _PROLOGUE = ir.Norm | ir.Scale | ir.Quantize | ir.Dispatch
 _KNOWN = _EPILOGUE | _PROLOGUE | ir.Input | MatMul | ir.Route | ir.Combine
 _MOST_NODES = 256
+_CPU_COMPILER_DIGEST = "bdc4590c281feb894c44e04aa5e5c87b"  # 0.1.0's digest of its own source
+
+
+def released_cpu_schedules(
+    graph: Graph, target: Target, device: Sequence[object], knobs: Collection[str]
+) -> Iterator[tuple[int, Schedule]]:
+    """Yields 0.1.0's CPU schedules. It had one value of each knob for all matmuls, and a fixed tile width."""
+    _, stored = released_record(
+        graph, lambda record: cache.digest(_CPU_COMPILER_DIGEST, record, target.name, *device)
+    )
+    for tokens, old in stored.items():
+        if all(type(value) is int for value in old.values()):
+            old |= {"tile_vectors": target.tile_vectors} if "tile_rows" in old else {}
+            yield tokens, {name: old[knob] for name in knobs if (knob := name.rpartition(".")[2]) in old}
 
 
 def released_record(
     graph: Graph, key: Callable[[Record], str]
 ) -> tuple[list[Fused], dict[int, dict[str, Any]]]:
-    """That release's groups in order, and its schedules by range. They may have been edited to anything."""
+    """Returns 0.1.0's fused groups in order, and its schedules by token range. Their content is unchecked."""
     plain = graph.expanded()
     if (
         len(plain.roots) > 1
