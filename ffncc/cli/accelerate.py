@@ -9,14 +9,14 @@ import typer
 
 from ffncc.cli import arguments as a
 from ffncc.support.errors import InputError
+from ffncc.support.inputs import AnyPath
 from ffncc.support.options import DEFAULT_TOLERANCE, Options
-
-_HUB_FILES = ("onnx/model.onnx", "model.onnx")
+from ffncc.whole_model import ONNX_FILES, find_onnx_file
 
 
 def command(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An .onnx file, or the id of a hub model that has one.")
+        str, typer.Argument(metavar="MODEL", help="An .onnx file, or a folder or hub model that has one.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model and its library.")],
     tolerance: a.Tolerance = DEFAULT_TOLERANCE,
@@ -42,7 +42,7 @@ def command(
 ) -> None:
     """Write a faster ONNX model, and the library that ONNX Runtime needs to run it."""
     from ffncc.frontends import source_kind
-    from ffncc.hosts.text import open_tokenizer, text_batch
+    from ffncc.hosts.text import TextFile, open_tokenizer
     from ffncc.onnxruntime import write_accelerated
 
     if text and sample:
@@ -50,12 +50,14 @@ def command(
     if tokenizer and not text:
         raise InputError("--tokenizer goes with --text")
     on_hub = not os.path.lexists(model) and source_kind(model) == "hub"
+    path, commit = _downloaded(model) if on_hub else (find_onnx_file(model), None)
     given: Any = a.read_arrays(sample)
     if text:
-        given = text_batch(text, open_tokenizer(tokenizer or (model if on_hub else _tokenizer_beside(model))))
+        source = tokenizer or (model if on_hub else _tokenizer_beside(path))
+        given = TextFile(text, open_tokenizer(source, commit if source == model else None))
     settings = {"target": target, "threads": threads, "tune": tune, "gelu": gelu, "tokens": tokens}
     report, paths = write_accelerated(
-        _downloaded(model) if on_hub else model,
+        path,
         output,
         also or (),
         tolerance=tolerance,
@@ -68,20 +70,21 @@ def command(
         print(report, *(f"wrote {path}" for path in paths), sep="\n")
 
 
-def _downloaded(repo: str) -> Path:
+def _downloaded(repo: str) -> tuple[Path, str | None]:
+    """Gives a hub model's ONNX file, and the commit that its tokenizer must come from too."""
     from ffncc.frontends.checkpoint.hub import Repository
     from ffncc.frontends.wording import blaming
 
     with blaming(repo):
         files = Repository(repo, None)
-        if not (name := next(filter(files.has, _HUB_FILES), None)):
+        if not (name := next(filter(files.has, ONNX_FILES), None)):
             raise InputError(
-                f"has no {' or '.join(_HUB_FILES)}; export the model to ONNX, and give that file"
+                f"has no {' or '.join(ONNX_FILES)}; export the model to ONNX, and give that file"
             )
-        return files.path(name)
+        return files.path(name), files.revision
 
 
-def _tokenizer_beside(model: str) -> str:
+def _tokenizer_beside(model: AnyPath) -> str:
     from ffncc.hosts.text import TOKENIZER_FILE
 
     # A model from the hub lies in a folder of its own beside its tokenizer.

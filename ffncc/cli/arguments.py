@@ -37,7 +37,10 @@ Sample = Annotated[
     Path | None,
     typer.Option("--sample", help="Real inputs to plan on: an .npy, or an .npz with x and residual."),
 ]
-Text = Annotated[Path | None, typer.Option("--text", help="Real text to plan on, one passage on each line.")]
+Text = Annotated[
+    Path | None,
+    typer.Option("--text", help="Real text to plan on: on each line a passage, or two and a tab between."),
+]
 Gelu = Annotated[str, typer.Option("--gelu", metavar="FORM", help="Force a GELU form by name.")]
 Tokens = Annotated[int | None, typer.Option("--tokens", help="The batch size to plan for.")]
 Arch = Annotated[str | None, typer.Option("--arch", help="A CUDA architecture, such as sm_90.")]

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
+_RESERVED_POSITIONS = 2  # RoBERTa and its kin count from there.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -39,7 +41,28 @@ class Request:
     @functools.cached_property
     def graph(self) -> "Graph":
         Options.parse(self.changed(Options))  # A mistyped option should not have to wait for a download.
-        return a.load_graph(self.source, self.layer, self.stack, self.revision)
+        return a.load_graph(self.source, self.layer, self.stack, self.commit)
+
+    @functools.cached_property
+    def commit(self) -> str | None:
+        """The revision to read. For `text` it is resolved once, so the block, model and tokenizer agree."""
+        from ffncc.frontends import source_kind
+
+        if self.text is None or source_kind(self.source, revision=self.revision) != "hub":
+            return self.revision
+        from ffncc.frontends.checkpoint.hub import Repository
+        from ffncc.frontends.wording import blaming
+
+        with blaming(self.source):
+            return Repository(self.source, self.revision).revision
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """The whole transformers model, which `text` is run through."""
+        from ffncc.frontends import as_path
+        from ffncc.pytorch.capture import open_model
+
+        return open_model(str(as_path(self.source)), self.commit)
 
     @functools.cached_property
     def batch(self) -> "Batch | None":
@@ -47,7 +70,7 @@ class Request:
         if self.text is None:
             return None
         from ffncc.frontends import source_kind
-        from ffncc.hosts.text import open_tokenizer, text_batch
+        from ffncc.hosts.text import LONGEST, TextFile, open_tokenizer
 
         if self.sample:
             raise InputError("give --sample or --text, and not both")
@@ -55,7 +78,10 @@ class Request:
             raise InputError(
                 f"--text needs a whole model, by its hub id or folder; {self.source} takes --sample"
             )
-        return text_batch(self.text, open_tokenizer(self.source, self.revision))
+        text = TextFile(self.text, open_tokenizer(self.source, self.commit))
+        _ = self.graph  # A wrong layer should not have to wait for the whole model.
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
+        return text.batches(positions - _RESERVED_POSITIONS if positions > 0 else LONGEST)[0]
 
     def changed(self, kind: type[Any]) -> dict[str, Any]:
         """Those of the dataclass `kind`'s fields that the user set to something other than the default."""
@@ -66,11 +92,10 @@ class Request:
     def settings(self) -> dict[str, Any]:
         """Keyword arguments for `compile` and its kin."""
         if self.batch:
-            from ffncc.frontends import as_path
-            from ffncc.pytorch.capture import capture, open_model
+            from ffncc.pytorch.capture import capture
 
-            graph, model = self.graph, open_model(str(as_path(self.source)), self.revision)
-            return self.changed(Options) | {"sample": capture(model, graph, self.layer or 0, self.batch)}
+            rows = capture(self.model, self.graph, self.layer or 0, self.batch)
+            return self.changed(Options) | {"sample": rows}
         return self.changed(Options) | ({"sample": a.read_arrays(self.sample)} if self.sample else {})
 
 

@@ -1,6 +1,6 @@
-"""How far a model's results are from those of its float32 maths, in the tolerance's terms and in users'."""
+"""Measures how far a model's results are from those of its float32 maths."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,17 +8,17 @@ import numpy as np
 from ffncc.compiler.check import token_errors
 from ffncc.ir import Array
 
-_MOST_LOGITS = 512  # tokens of one call, since each has a whole vocabulary
-_NARROW = 16  # A row of fewer numbers, such as a classifier's, may all be near zero by chance.
+NARROW = 16  # A row of fewer numbers, such as a classifier's, may all be near zero by chance.
+_LEAST_SIZE = 0.1  # of such a row, as a share of the sample's typical one
 _TOKENS_AT_ONCE = 64  # bounds the memory for a vocabulary in float64
 
 
 @dataclass(frozen=True)
 class Results:
-    """What a model gave for a sample. Each array has any leading axes, and then a token's row.
+    """The outputs of a model for a sample, without padding. Each array's last axis is one answer's row.
 
-    The tolerance holds on `states`, which `name` describes, on a language model's `logits`, and on the
-    `later` outputs that are made from the states. `embeddings` are only reported.
+    The tolerance holds on `states`, which `name` describes, on the `later` outputs that are made from them,
+    and on a language model's `logits`. `embeddings` are only reported. `labels` must match exactly.
     """
 
     name: str
@@ -26,16 +26,19 @@ class Results:
     logits: Sequence[Array] = ()
     embeddings: Sequence[Array] = ()
     later: Sequence[Array] = ()
+    labels: Sequence[Array] = ()
 
     @property
     def has_numbers(self) -> bool:
-        return any(np.isfinite(state).any() for state in self.states)
+        """Whether there is anything to judge."""
+        return bool(self.labels) or any(np.isfinite(state).any() for state in self.states)
 
 
 @dataclass(frozen=True)
 class Quality:
-    """`error` is that of the worst of `tokens` in `measured`. Each is None where it does not apply.
+    """The measured accuracy of a whole model. A field is None where it does not apply.
 
+    `error` is that of the worst token or example in `measured`, which has so many real `tokens`.
     `kl` is the mean divergence of the next token's distribution, in nats, and `top1` the share of tokens
     whose likeliest successor is the same. `plain_error` is the `error` of a 16-bit model by itself.
     """
@@ -59,40 +62,17 @@ class Quality:
         return text
 
 
-def is_narrow_row(y: Array) -> bool:
-    """Whether all of such an output counts as one row."""
-    return y.dtype.kind != "f" or not y.ndim or y.shape[-1] < _NARROW
-
-
-def narrow_as_one(outputs: Iterable[Array]) -> list[Array]:
-    """The one row that the narrow ones among them make, if there are any."""
-    narrow = [y.reshape(-1) for y in outputs if is_narrow_row(y)]
-    return [np.concatenate(narrow, dtype=np.float64)] if narrow else []
-
-
-def next_words(logits: Array) -> Array:
-    """The rows of a language model's logits that are kept: the same ones for the same shape."""
-    rows = _rows(logits)
-    return rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_LOGITS])]
-
-
-def mean_pooled(states: Array, mask: Array | None) -> Array:
-    """The usual embedding of (sequences, tokens, width): the mean of the tokens that are no padding."""
-    weights = mask if mask is not None and mask.shape == states.shape[:-1] else np.ones(states.shape[:-1])
-    return np.asarray((states * weights[..., None].astype(np.float32)).sum(-2))  # A cosine ignores the size.
-
-
 def errors(found: Results, expected: Results) -> Array:
-    """Of each row of the states and later outputs, then of the logits less their mean, as softmax has it."""
+    """Gives the error of each row, and then of each token's logits less their mean, which softmax ignores."""
     if not _alike(found, expected):
         return np.full(1, np.inf)
     centred = ([rows - rows.mean(-1, keepdims=True) for rows in pair] for pair in _pieces(found, expected))
-    rows = _row_errors(*([*each.states, *each.later] for each in (found, expected)))
-    return np.concatenate([rows, *(token_errors(*pair) for pair in centred)])
+    return np.concatenate([_row_errors(found, expected), *(token_errors(*pair) for pair in centred)])
 
 
 def judge(found: Results, expected: Results) -> Quality:
-    tokens = sum(state.size // state.shape[-1] for state in expected.states)
+    """Gives the figures for the report."""
+    tokens = sum(len(_rows(state)) for state in expected.states) or sum(map(len, expected.labels))
     if not _alike(found, expected):
         return Quality(np.inf, tokens, expected.name)
     cosines = list(map(_cosines, found.embeddings, expected.embeddings))
@@ -102,7 +82,7 @@ def judge(found: Results, expected: Results) -> Quality:
         divergences.append((np.exp(theirs) * (theirs - ours)).sum(-1))
         agreements.append(ours.argmax(-1) == theirs.argmax(-1))
     return Quality(
-        float(_row_errors(found.states, expected.states).max()),
+        float(_row_errors(found, expected).max()),
         tokens,
         expected.name,
         float(np.concatenate(cosines).min()) if cosines else None,
@@ -113,7 +93,8 @@ def judge(found: Results, expected: Results) -> Quality:
 
 def _alike(found: Results, expected: Results) -> bool:
     ours, theirs = (
-        [a.shape for a in (*r.states, *r.logits, *r.embeddings, *r.later)] for r in (found, expected)
+        [a.shape for a in (*r.states, *r.logits, *r.embeddings, *r.later, *r.labels)]
+        for r in (found, expected)
     )
     return ours == theirs
 
@@ -123,19 +104,36 @@ def _rows(array: Array) -> Array:
 
 
 def _comparable(found: Array, expected: Array) -> tuple[Array, Array]:
-    """As rows in float64, with zeros where neither is finite, as under a mask."""
+    """Gives both as rows in float64, with zeros where neither is finite, as under a mask."""
     a, b = _rows(found).astype(np.float64), _rows(expected).astype(np.float64)
     masked = ~(np.isfinite(a) | np.isfinite(b))
     a[masked] = b[masked] = 0
     return a, b
 
 
-def _row_errors(found: Sequence[Array], expected: Sequence[Array]) -> Array:
-    return np.concatenate([token_errors(*_comparable(*pair)) for pair in zip(found, expected, strict=True)])
+def _row_errors(found: Results, expected: Results) -> Array:
+    pairs = zip((*found.states, *found.later), (*expected.states, *expected.later), strict=True)
+    wrong = (ours != theirs for ours, theirs in zip(found.labels, expected.labels, strict=True))
+    return np.concatenate([*(_relative_errors(*_comparable(*pair)) for pair in pairs), *wrong], dtype=float)
+
+
+def _relative_errors(found: Array, expected: Array) -> Array:
+    """Judges each row against its own size, unless that may be near zero by chance.
+
+    A lone logit is judged against the root mean square of the sample's. A few logits are judged against
+    their own size, down to `_LEAST_SIZE` of that.
+    """
+    errors, width = token_errors(found, expected), expected.shape[-1]
+    finite = np.isfinite(found).all(-1) & np.isfinite(expected).all(-1)
+    if width < NARROW and (sizes := np.linalg.norm(expected[finite], axis=-1)).any():
+        typical = np.sqrt(np.mean(sizes**2))
+        distances = np.linalg.norm(found[finite] - expected[finite], axis=-1)
+        errors[finite] = distances / (typical if width == 1 else np.maximum(sizes, _LEAST_SIZE * typical))
+    return errors
 
 
 def _pieces(found: Results, expected: Results) -> Iterator[list[Array]]:
-    """Both logits, a few tokens at a time, without the words that the model bars with an infinity."""
+    """Yields both logits, a few tokens at a time, without the words that the model bars with an infinity."""
     for ours, theirs in zip(map(_rows, found.logits), map(_rows, expected.logits), strict=True):
         words = np.isfinite(theirs).all(axis=0)
         for start in range(0, len(ours) if words.any() else 0, _TOKENS_AT_ONCE):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ffncc.compiler.planner.sample import MIN_TOKENS
+from ffncc.hosts.outputs import Padding
 from ffncc.ir import Array, Graph
 from ffncc.support.options import Options
 
@@ -27,12 +28,16 @@ class Subgraph:
     tokens: int = 0  # how many it has met
     _tables: list[Array] = field(default_factory=list)
 
-    def record(self, *inputs: Array) -> None:
+    def record(self, *inputs: Array, padding: Padding | None = None) -> None:
         """Takes the inputs of one call on the sample, in the graph's order. Their leading axes broadcast."""
         leading = np.broadcast_shapes(*(x.shape[:-1] for x in inputs))
         columns = [np.broadcast_to(x, (*leading, x.shape[-1])) for x in inputs]
         table = np.concatenate(columns, axis=-1, dtype=np.float32)
         table = table.reshape(-1, table.shape[-1])
+        if padding and (real := padding.real.ravel()).size == len(table):
+            # The kernel will meet padding too, but that must not crowd the real tokens out of its plan.
+            spare = np.random.default_rng(0).permutation(np.flatnonzero(~real))[: real.sum() // 4]
+            table = table[np.union1d(np.flatnonzero(real), spare)]
         table = table[np.isfinite(table).all(axis=-1)]  # A sequence that is all padding may be NaN.
         self.tokens += len(table)
         self._tables.append(_thinned(table))

@@ -92,10 +92,10 @@ class Planner:
         exact = self._exact()
         names = list(dict.fromkeys(value.name for partition in self.parts for value in partition.inputs))
         recording = self.session(exact, quiet=True, shown=names)
-        for feeds in sample.batches:
+        for feeds, padding in sample.calls:
             values = dict(zip(names, recording.run(names, feeds), strict=True))
             for partition, part in self.parts.items():
-                part.record(*(values[value.name] for value in partition.inputs))
+                part.record(*(values[value.name] for value in partition.inputs), padding=padding)
         del recording, values
         try:
             return spend(list(exact), sample.expected, lambda blocks: self._run(exact | dict(blocks)))

@@ -1,17 +1,18 @@
-"""Inputs to run a model on, the user's or made up, and what to compare of its outputs."""
+"""The inputs on which an ONNX model is checked: the user's, drawn from text, or made up."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import bisect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from ffncc.hosts.quality import Results, is_narrow_row, mean_pooled, narrow_as_one, next_words
-from ffncc.hosts.text import Batch
+from ffncc.hosts.outputs import Outputs, Padding
+from ffncc.hosts.quality import Results
+from ffncc.hosts.text import LONGEST, Batch, TextFile
 from ffncc.ir import Array
 from ffncc.onnxruntime.model import Model, inputs_of, operator_of
 from ffncc.onnxruntime.session import plain_session
@@ -21,37 +22,56 @@ from ffncc.support.errors import InputError, raise_if_out_of_memory
 Feeds = dict[str, Array]
 
 _NO_GUESS = "does not run on made-up inputs, so the result cannot be checked; give a sample"
+_NO_RUN = "sample: the model does not run on it"
 _BATCH, _LENGTH = 2, 19
 # By a word in the name of a size. The first that fits counts.
 _USUAL_SIZES = {"batch": _BATCH, "+": _LENGTH, "past": 0, "channel": 3, "height": 224, "width": 224}
-_LEAST_WORDS = 256  # in the logits of a language model
+
+
+class _Call(NamedTuple):
+    """The inputs of one run of the model."""
+
+    feeds: Feeds
+    padding: Padding | None
 
 
 class Sample:
-    """`expected` is what ONNX Runtime makes of the original. Without `given` inputs, some are made up."""
+    """The inputs of a model, and the `expected` results that ONNX Runtime gives for the original.
+
+    Without `given` inputs, some are made up.
+    """
 
     def __init__(self, model: Model, source: Path | onnx.ModelProto, given: Any, threads: int | None) -> None:
         self.names, self.is_made_up = model.outputs, given is None
-        guesses = ([feeds] for feeds in _made_up(model)) if given is None else [_batches_of(given, model)]
         with _blaming_runtime("ONNX Runtime cannot open it"):
             original = plain_session(source, threads)
+        ports = model.frame.graph.input
+        guesses: Iterable[list[_Call]]
+        if isinstance(given, TextFile):
+            guesses = _from_text(given, ports, original)
+        else:
+            batches = ([feeds] for feeds in _made_up(model)) if given is None else [_batches_of(given, ports)]
+            guesses = ([_Call(feeds, Padding.of(feeds)) for feeds in each] for each in batches)
         failures = []
-        for batches in guesses:
-            self.batches = batches
+        for self.calls in guesses:
             try:
-                with _blaming_runtime(_NO_GUESS if given is None else "sample: the model does not run on it"):
+                with _blaming_runtime(_NO_GUESS if given is None else _NO_RUN):
                     self.expected = self.results(original)
             except InputError as error:
                 failures.append(error)
                 continue
-            if any(np.isfinite(state).all(axis=-1).any() for state in self.expected.states):
+            if self.expected.has_numbers:
                 return
         raise failures[0] if failures else InputError("gives no finite numbers to check; give another sample")
 
     def results(self, session: Any) -> Results:
-        runs = [session.run(self.names, feeds) for feeds in self.batches]
-        results = _results_of(self.names, runs, self.batches)
-        return replace(results, name=f"{results.name}, on made-up inputs") if self.is_made_up else results
+        outputs = Outputs()
+        for feeds, padding in self.calls:
+            examples = next((len(x) for x in feeds.values() if x.ndim), None)
+            for name, value in zip(self.names, session.run(self.names, feeds), strict=True):
+                outputs.add(name, value, padding, examples)
+        name = self.names[0] if len(self.names) == 1 else "the outputs"
+        return outputs.results(name + ", on made-up inputs" * self.is_made_up)
 
 
 @contextmanager
@@ -70,17 +90,53 @@ def _dtype(port: onnx.ValueInfoProto) -> np.dtype[Any]:
 
 
 def is_decoder(model: Model) -> bool:
-    """Whether it takes a cache of keys, and so is mostly called with one token."""
+    """Tells whether the model takes a cache of keys, and so is mostly called with one token."""
     return any(port.name.startswith("past") for port in model.frame.graph.input)
 
 
-def _batches_of(sample: Any, model: Model) -> list[Feeds]:
-    """A sample is what `run` takes, or a list of such. Arrays that the model does not take are left out."""
-    ports = model.frame.graph.input
-    if isinstance(sample, Batch):
-        sample = _with_empty_cache(sample.feeds(port.name for port in ports), len(sample.ids), ports)
-        if lacking := [port.name for port in ports if port.name not in sample]:
-            raise InputError(f"--text cannot fill the model's input {lacking[0]!r}; give --sample instead")
+def _from_text(text: TextFile, ports: Sequence[onnx.ValueInfoProto], original: Any) -> Iterator[list[_Call]]:
+    """Yields the text in the shape that the model declares, and then in shapes that it may really need.
+
+    A graph does not state how many positions it has, so running it finds the longest sequence that fits.
+    """
+    dims = next((port.type.tensor_type.shape.dim for port in ports if port.name == "input_ids"), [])
+    fixed = [dim.dim_value if dim.dim_value > 0 else None for dim in dims] or [None, None]
+    size, length = (1, *fixed)[-2:]
+
+    def calls(longest: int, size: int | None) -> list[_Call]:
+        return [_text_call(batch, ports) for batch in text.batches(longest, size, length)]
+
+    def fails(longest: int) -> bool:
+        with suppress(InputError), _blaming_runtime(_NO_RUN):
+            original.run(
+                None, max(calls(longest, size or 1), key=lambda call: call.feeds["input_ids"].size).feeds
+            )
+            return False
+        return True
+
+    yield calls(LONGEST, size)
+    lengths = range(text.shortest, LONGEST + 1)
+    if fitting := bisect.bisect_left(lengths, True, key=fails):
+        yield calls(lengths[fitting - 1], size)
+        yield calls(lengths[fitting - 1], size or 1)  # An exporter may have fixed it without saying so.
+
+
+def _text_call(batch: Batch, ports: Sequence[onnx.ValueInfoProto]) -> _Call:
+    feeds = batch.feeds(port.name for port in ports)
+    for port in ports:
+        dims = port.type.tensor_type.shape.dim
+        if port.name.startswith("past"):
+            feeds[port.name] = np.zeros([_size(dim, len(batch.ids), 0) for dim in dims])
+        elif port.name not in feeds:
+            raise InputError(f"--text cannot fill the model's input {port.name!r}; give --sample instead")
+        elif len(dims) == 1:
+            feeds[port.name] = feeds[port.name][0]
+    # Padding is known even if the model takes no mask.
+    return _Call({port.name: _fed(port, feeds) for port in ports}, Padding.of({"attention_mask": batch.mask}))
+
+
+def _batches_of(sample: Any, ports: Sequence[onnx.ValueInfoProto]) -> list[Feeds]:
+    """Reads a sample that is what `run` takes, or a list of such. Arrays of other names are left out."""
     batches = list(sample) if isinstance(sample, list | tuple) else [sample]
     if len(ports) == 1:
         batches = [batch if isinstance(batch, Mapping) else {ports[0].name: batch} for batch in batches]
@@ -88,12 +144,6 @@ def _batches_of(sample: Any, model: Model) -> list[Feeds]:
         names = ", ".join(port.name for port in ports)
         raise InputError(f"sample: expected a dict of arrays for {names}, or a list of such dicts")
     return [{port.name: _fed(port, batch) for port in ports} for batch in batches]
-
-
-def _with_empty_cache(feeds: Feeds, batch: int, ports: Sequence[onnx.ValueInfoProto]) -> Feeds:
-    for port in (port for port in ports if port.name.startswith("past")):
-        feeds[port.name] = np.zeros([_size(dim, batch, 0) for dim in port.type.tensor_type.shape.dim])
-    return feeds
 
 
 def _fed(port: onnx.ValueInfoProto, batch: Mapping[str, Any]) -> Array:
@@ -108,7 +158,7 @@ def _fed(port: onnx.ValueInfoProto, batch: Mapping[str, Any]) -> Array:
 
 
 def _made_up(model: Model) -> Iterator[Feeds]:
-    """Guesses at inputs that it runs on, of which the first has padding."""
+    """Yields guesses at inputs that the model runs on. The first has padding."""
     rng, tables = np.random.default_rng(0), {}
     for table, ids in (inputs_of(node) for node in model.graph if operator_of(node) == "Gather"):
         if table.const_value is not None and table.const_value.shape:
@@ -143,29 +193,3 @@ def _guess(
     else:
         values = rng.integers(rows or (_LENGTH if name.endswith("input_ids") else 1), size=shape)
     return np.asarray(values).astype(dtype)
-
-
-def _results_of(names: Sequence[str], runs: Sequence[Sequence[Any]], batches: Sequence[Feeds]) -> Results:
-    """Every output counts, with its last axis as a token's row."""
-    states, logits, embeddings = [], [], []
-    for place, name in enumerate(names):
-        outputs = [(run[place], feeds) for run, feeds in zip(runs, batches, strict=True)]
-        outputs = [
-            (y, feeds)
-            for y, feeds in outputs
-            if isinstance(y, np.ndarray) and y.dtype.kind in "biuf" and y.size
-        ]
-        states += narrow_as_one(y for y, _ in outputs)
-        for y, feeds in ((y, feeds) for y, feeds in outputs if not is_narrow_row(y)):
-            if name.endswith("logits") and y.ndim == 3 and y.shape[-1] >= _LEAST_WORDS:
-                logits.append(rows := next_words(y))
-                states.append(rows[:, np.isfinite(rows).all(axis=0)])
-            elif name.startswith("present") and y.ndim == 4:  # A token's heads make one row.
-                states.append(y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1))
-            else:
-                states.append(y)
-                if y.ndim == 3 and not place:
-                    embeddings.append(mean_pooled(y, feeds.get("attention_mask")))
-                elif y.ndim == 2 and ("embed" in name or "pool" in name):
-                    embeddings.append(y)
-    return Results(names[0] if len(names) == 1 else "the outputs", states, logits, embeddings)

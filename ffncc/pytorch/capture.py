@@ -49,9 +49,9 @@ def capture(model: Any, graph: Graph, layer: int, batch: Batch) -> Rows:
         graph, Graph(first), torch.from_numpy(batch.mask).bool(), _earlier_calls(model.config, layer)
     )
     towers = [m for m in model.modules() if hasattr(m, "base_model_prefix") and owners[0] in m.modules()]
-    feeds = {
-        name: torch.from_numpy(ids) for name, ids in batch.feeds(["input_ids", "attention_mask"]).items()
-    }
+    has_types = getattr(model.config, "type_vocab_size", 0) > 1
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+    feeds = {name: torch.from_numpy(ids) for name, ids in batch.feeds(names).items()}
     if model.config.is_encoder_decoder:
         towers, feeds = [model], feeds | {"decoder_input_ids": feeds["input_ids"]}
     with ExitStack() as hooks, torch.no_grad(), Widened(), suppress(_Found):

@@ -1,19 +1,20 @@
-"""Running a model on the user's sample, and collecting the values that the tolerance is about."""
+"""Runs a PyTorch model on the user's sample, and collects the values that the tolerance is about."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from ffncc.frontends.terms.arguments import mapped
-from ffncc.hosts.quality import Results, is_narrow_row, mean_pooled, narrow_as_one, next_words
+from ffncc.hosts.outputs import Outputs, Padding
+from ffncc.hosts.quality import Results
 from ffncc.ir import Array
 from ffncc.pytorch.code import Patch
 from ffncc.pytorch.install import patched
@@ -26,37 +27,35 @@ def is_narrow(model: nn.Module) -> bool:
 
 
 def run_sample(model: nn.Module, sample: Any, patches: list[Patch], widen: bool = False) -> Results:
-    """Pooling averages errors away, so this takes the earliest of the results below that there are.
+    """Gives the final hidden states and the outputs; or, if there are none, what the sample returns.
 
+    Pooling averages errors away, so the states are judged even where the model does not return them.
     With `widen`, the model computes in float32 whatever its dtypes.
     """
-    states: list[tuple[Tensor, Array]] = []
-    outputs: list[Array] = []
-    logits: list[Array] = []
-    later: list[Array] = []
-    kept: list[Tensor] = []  # what this call of the model has had judged already
-    means: list[Array] = []
-    embeddings: list[Array] = []
+    outputs = Outputs()
+    taken: list[Tensor] = []  # what `outputs` has of the model's current call
+    paddings: list[Padding | None] = []  # of the states among those
 
-    def keep_state(module: nn.Module, given: Mapping[str, Any], output: object) -> None:
+    def keep_state(module: nn.Module, inputs: Mapping[str, Tensor], output: object) -> None:
         state = getattr(output, "last_hidden_state", None)
         if isinstance(output, tuple) and output and module.base_model is module and module not in heads:
             state = output[0]
-        if isinstance(state, Tensor) and not any(state is seen for seen, _ in states):
-            states.append((state, _array(state)))
-            kept.append(state)
-            mask = given.get("attention_mask")
-            if state.ndim == 3 and module.base_model is module and not heads:
-                means.append(mean_pooled(states[-1][1], _array(mask) if isinstance(mask, Tensor) else None))
-        if module in heads and isinstance(scores := _logits(module, output), Tensor):
-            logits.append(next_words(_array(scores)))
-            kept.append(scores)
+        if isinstance(state, Tensor) and not any(state is each for each in taken):
+            paddings.append(_padding(inputs))
+            outputs.add_states(_array(state), paddings[-1], pool=module.base_model is module and not heads)
+            taken.append(state)
+        if module in heads and isinstance(logits := _logits(module, output), Tensor):
+            outputs.add_logits(_array(logits), paddings[-1] if paddings else _padding(inputs))
+            taken.append(logits)
 
-    def keep_output(module: nn.Module, given: Mapping[str, Any], output: object) -> None:
-        (later if states else outputs).extend(_floats(output, kept))
-        kept.clear()
-        if isinstance(output, Mapping) and "sentence_embedding" in output:
-            embeddings.extend(_floats(output["sentence_embedding"]))
+    def keep_output(module: nn.Module, inputs: Mapping[str, Tensor], output: object) -> None:
+        padding = paddings[-1] if paddings else _padding(inputs)
+        examples = next((len(x) for x in inputs.values() if x.ndim and not x.is_nested), None)
+        for name, tensor in _floats(output):
+            if not any(tensor is each for each in taken):
+                outputs.add(name, _array(tensor), padding, examples)
+        taken.clear()
+        paddings.clear()
 
     transformers = [module for module in model.modules() if hasattr(module, "base_model_prefix")]
     heads = {module for module in transformers if any(m in transformers for m in module.children())}
@@ -69,17 +68,20 @@ def run_sample(model: nn.Module, sample: Any, patches: list[Patch], widen: bool 
         Widened() if widen else nullcontext(),
     ):
         returned = _call(model, sample)
-    if states:
-        later = [y for y in later if not is_narrow_row(y)] + narrow_as_one(later)
-        copies = [copy for _, copy in states]
-        return Results("the final hidden states", copies, logits, embeddings or means, later)
-    if outputs:
-        return Results("the model's outputs", outputs)
-    return Results("what the sample's function returns", _floats(returned))
+    if outputs.has_floats:
+        return outputs.results("the model's outputs")
+    for name, tensor in _floats(returned):
+        outputs.add(name, _array(tensor), None, None)
+    return outputs.results("what the sample's function returns")
+
+
+def _padding(inputs: Mapping[str, Tensor]) -> Padding | None:
+    wanted = (name for name in inputs if name.endswith(("mask", "input_ids", "inputs_embeds")))
+    return Padding.of({name: _array(inputs[name]) for name in wanted})
 
 
 def _logits(head: Any, output: Any) -> object:
-    """Over a vocabulary. Near a tie, the relative error of a classifier's would say nothing."""
+    """Finds the logits over a vocabulary in the output of a model with a head, if it has any."""
     if not isinstance(layer := head.get_output_embeddings(), nn.Linear):
         return None
     found = tree_leaves(output) if isinstance(output, tuple) else [getattr(output, "logits", None)]
@@ -112,23 +114,32 @@ def _array(tensor: Tensor) -> Array:
     return tensor.detach().to("cpu", wide, copy=True).numpy()
 
 
-def _listener(module: nn.Module, keep: Callable[[nn.Module, Mapping[str, Any], object], None]) -> Patch:
+def _listener(module: nn.Module, keep: Callable[[nn.Module, Mapping[str, Tensor], object], None]) -> Patch:
+    """Makes a `forward` that also shows `keep` its tensor inputs, by name, and its output."""
     forward = module.forward
 
     @functools.wraps(forward, updated=())
     def listening(*args: Any, **kwargs: Any) -> Any:
-        keep(module, kwargs, output := forward(*args, **kwargs))
+        given = kwargs
+        with suppress(TypeError, ValueError):
+            given = inspect.signature(forward).bind_partial(*args).arguments | kwargs
+        # A mapping among the arguments holds inputs too, as in sentence-transformers.
+        groups = (x.items() if isinstance(x, Mapping) else [(name, x)] for name, x in given.items())
+        inputs = {str(name): x for group in groups for name, x in group if isinstance(x, Tensor)}
+        keep(module, inputs, output := forward(*args, **kwargs))
         return output
 
     return module, "forward", listening
 
 
-def _floats(output: object, without: Sequence[Tensor] = ()) -> list[Array]:
-    leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
-    leaves = [leaf for leaf in leaves if not any(leaf is each for each in without)]
-    arrays = (leaf for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f")
-    tensors = [*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *map(torch.tensor, arrays)]
-    return [_array(each) for each in tensors if each.is_floating_point() and each.ndim and each.numel()]
+def _floats(output: object) -> list[tuple[str, Tensor]]:
+    """Lists the floating-point tensors and arrays in an output, each with its name."""
+    found = []
+    for path, leaf in tree_leaves_with_path(dict(output) if isinstance(output, Mapping) else output):
+        is_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+        if is_array or (isinstance(leaf, Tensor) and leaf.is_floating_point()):
+            found.append((keystr(path).strip("[]'."), torch.tensor(leaf) if is_array else leaf))
+    return found
 
 
 def _call(model: nn.Module, sample: Any) -> object:

@@ -6,13 +6,17 @@ import shutil
 from importlib import import_module
 
 import huggingface_hub
+import onnx
 import pytest
 from huggingface_hub import constants, errors
 from huggingface_hub.utils._http import default_client_factory
 
 import ffncc
+from ffncc.cli import main
 from ffncc.frontends.listing import list_blocks
+from tests.onnxruntime.models import encoder
 from tests.tiny_models import make_model
+from tests.tiny_text import LINES, write_tokenizer
 
 http = import_module(errors.Response.__module__.partition(".")[0])
 MODEL = "example/tiny"
@@ -169,3 +173,26 @@ def test_the_caches_branch_moves_only_to_a_commit_that_has_all_its_files(has_tok
     hub.online = False
     assert all(huggingface_hub.try_to_load_from_cache(MODEL, name) for name in names)
     assert first_matrix(ffncc.load(MODEL, 0)) == (old if has_tokenizer else new)
+
+
+@pytest.mark.parametrize("verb", ["accelerate", "compile"])
+def test_a_model_and_its_tokenizer_come_from_one_commit(verb, hub, tiny, tmp_path, monkeypatch):
+    folder = hub.revisions["main"] = write_tokenizer(shutil.copytree(tiny("bert")[1], tmp_path / "main"))
+    onnx.save(encoder(), folder / "model.onnx")
+    (text := tmp_path / "text.txt").write_text("\n".join(LINES))
+    answer, asked = StandIn.__call__, []
+
+    def push_after_the_first_download(self, request):
+        """`main` moves on to a commit of its own, and the first one stays."""
+        revision, _, name = request.url.path.partition("/resolve/")[2].partition("/")
+        asked.append(name)
+        if revision == "main" and {"model.onnx", "model.safetensors", "tokenizer.json"} & set(asked[:-1]):
+            self.revisions["next"] = folder
+            request.url = request.url.copy_with(path=f"/{MODEL}/resolve/next/{name}")
+        return answer(self, request)
+
+    monkeypatch.setattr(StandIn, "__call__", push_after_the_first_download)
+    options = ["-o", str(tmp_path / "fast")] if verb == "accelerate" else ["--layer=0", "--backend=numpy"]
+    assert main([verb, MODEL, "--text", str(text), *options]) == 0
+    [snapshot] = (tmp_path / "cache").glob("*/snapshots/*")
+    assert (snapshot / "tokenizer.json").exists()

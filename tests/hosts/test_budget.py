@@ -9,7 +9,8 @@ import ffncc
 from ffncc.backend import Abilities
 from ffncc.hosts.budget import spend
 from ffncc.hosts.gains import Gains, measure_gains
-from ffncc.hosts.quality import Results, errors, judge, mean_pooled
+from ffncc.hosts.outputs import Outputs, Padding
+from ffncc.hosts.quality import Results, errors, judge
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Format, Precision
 from ffncc.ir.block import Block
@@ -131,13 +132,14 @@ def test_results_that_a_part_never_reaches_are_no_sign_of_a_heavy_tail():
 
 def test_the_measures_are_those_that_users_know():
     rng = np.random.default_rng(0)
-    states, logits = rng.standard_normal((2, 3, 5, 8)), 3 * rng.standard_normal((2, 100, 40))
+    states, logits = rng.standard_normal((2, 3, 5, 16)), 3 * rng.standard_normal((2, 100, 40))
     logits[1] = logits[0] + 0.3 * logits[1] + 7
     mask = np.arange(5) < np.array([[5], [2], [3]])
-    ours, theirs = (
-        Results("y", [s], [z], [mean_pooled(s, mask)]) for s, z in zip(states, logits, strict=True)
-    )
-    quality = judge(ours, theirs)
+    collected = Outputs(), Outputs()
+    for outputs, s, z in zip(collected, states, logits, strict=True):
+        outputs.add_states(s, Padding.of({"attention_mask": mask}), pool=True)
+        outputs.add_logits(z, None)
+    quality = judge(*(outputs.results("y") for outputs in collected))
     means = [[each[row][mask[row]].mean(0) for each in states] for row in range(3)]
     assert quality.least_cosine == pytest.approx(
         min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in means)
@@ -146,7 +148,7 @@ def test_the_measures_are_those_that_users_know():
         entropy(softmax(logits[1], -1), softmax(logits[0], -1), axis=-1).mean()
     )
     assert quality.top1 == np.mean(logits[0].argmax(-1) == logits[1].argmax(-1)) < 1
-    assert (quality.error, quality.tokens) == (pytest.approx(worst_error(*states)), 15)
+    assert (quality.error, quality.tokens) == (pytest.approx(worst_error(*states[:, mask])), 10)
 
 
 def test_logits_count_without_their_common_offset_or_the_words_that_are_barred():

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from tokenizers import processors
 
 import ffncc
-from ffncc.hosts.text import open_tokenizer, text_batch
+from ffncc.hosts.text import TextFile, open_tokenizer, text_batch
 from tests.tiny_text import LINES, WORDS, write_tokenizer
 
 
@@ -27,6 +28,28 @@ def test_every_word_of_a_short_file_is_in_the_batch_with_its_id(tmp_path, tokeni
     ]
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_tab_separates_a_pair(side, tmp_path, tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "[CLS] $A", "[CLS] $A [CLS] $B:1", special_tokens=[("[CLS]", 1)]
+    )
+    tokenizer.enable_padding(direction=side)
+    pairs = [(f"w{n} w5", f"w7 w8 w{n}" + " w9" * (n % 3)) for n in range(10, 40)]
+    batch = batch_of(tmp_path, tokenizer, "\n".join(map("\t".join, pairs)).encode())
+    feeds, expected = batch.feeds(["input_ids", "token_type_ids"]), tokenizer.encode_batch(pairs)
+    assert feeds["input_ids"].tolist() == [each.ids for each in expected]
+    assert feeds["token_type_ids"].tolist() == [each.type_ids for each in expected]
+    assert [WORDS[at] for at in batch.ids[batch.mask == 1]] == batch.words
+
+
+@pytest.mark.parametrize(("size", "length"), [(1, 8), (5, 200), (None, 512), (7, None), (64, 32)])
+def test_batches_have_the_shape_that_a_model_fixes(size, length, tmp_path, tokenizer):
+    (tmp_path / "text.txt").write_text("\n".join(LINES))
+    batches = TextFile(tmp_path / "text.txt", tokenizer).batches(size=size, length=length)
+    assert all(b.ids.shape == (size or len(b.ids), length or b.ids.shape[1]) for b in batches)
+    assert sum(batch.mask.sum() for batch in batches) >= 256
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\r\n", "\r", " \n\n\t\n"])
 def test_a_file_gives_the_same_batch_however_it_was_saved(encoding, end, tmp_path, tokenizer):
@@ -43,7 +66,13 @@ def test_a_long_file_gives_a_batch_of_bounded_size(separator, tmp_path, tokenize
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b" \n", "is empty"), (b"w3 w4", "has 3 tokens"), (b"caf\xe9 w3", "not UTF-8"), (b"\0\1", "not text")],
+    [
+        (b" \n", "is empty"),
+        (b"w3 w4", "has 3 tokens"),
+        (b"caf\xe9 w3", "not UTF-8"),
+        (b"\0\1", "not text"),
+        (b"w3\r\nw4\tw5\t1", "line 2 has 3 columns"),
+    ],
 )
 def test_a_file_that_cannot_serve_is_refused_with_the_cause(content, message, tmp_path, tokenizer):
     with pytest.raises(ffncc.InputError, match=f"text.txt: .*{message}"):

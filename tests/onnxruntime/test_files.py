@@ -235,5 +235,6 @@ def test_no_input_and_no_strangers_file_is_replaced(source, copy, tmp_path, caps
     assert accelerate(copy / "model.onnx", tmp_path / "again") == 2 and "already" in capsys.readouterr().err
     np.savez(feeds := tmp_path / "feeds.npz", **text(2, 9))
     running = opened(copy)
-    assert accelerate(source, copy, "--sample", feeds) == 0 and "18 tokens" in capsys.readouterr().out
+    real = text(2, 9)["attention_mask"].sum()
+    assert accelerate(source, copy, "--sample", feeds) == 0 and f"{real} tokens" in capsys.readouterr().out
     assert_same(running, plain(source), text(2, 9))

@@ -60,7 +60,8 @@ def test_a_tolerance_is_spent_and_held_and_its_plan_gives_the_same_bits(tmp_path
     onnx.save(encoder(), path := tmp_path / "model.onnx", save_as_external_data=True)
     session = ffncc.accelerate(str(path), tolerance=0.1, sample=[text(4, 64), text(2, 30)], tokens=128)
     report, feeds = session.ffncc_report, text(5, 100, seed=1)
-    assert 1e-4 < report.error < 0.05 and report.tokens == 316 and 0.99 < report.least_cosine < 1
+    assert 1e-4 < report.error < 0.05 and 0.99 < report.least_cosine < 1
+    assert report.tokens == text(4, 64)["attention_mask"].sum() + text(2, 30)["attention_mask"].sum()
     assert_same(session, plain(path), feeds, tolerance=0.1)
     ffncc.save_plan(session, plan := tmp_path / "plan.ffnplan")
     np.savez(tmp_path / "case.npz", expected=session.run(None, feeds)[0], **feeds)

@@ -178,6 +178,34 @@ def test_a_language_model_reports_its_kl_and_its_agreement():
     assert "top-1 agreement" in repr(report) and report.least_cosine is None
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_counts_in_no_figure(side):
+    real = torch.arange(16) < torch.arange(5, 17)[:, None]
+    real = real.flip(-1) if side == "left" else real
+    sample = (text(0)["input_ids"], real.long())
+    original, model = pair(tiny.make_model("llama"), backend="numpy", tolerance=0.2, sample=sample)
+    ours, theirs = (each(*sample).logits[real].double().log_softmax(-1) for each in (model, original))
+    report = model.ffncc_report
+    assert report.kl == pytest.approx(float((theirs.exp() * (theirs - ours)).sum(-1).mean()), rel=1e-3)
+    assert report.top1 == (ours.argmax(-1) == theirs.argmax(-1)).double().mean()
+    assert report.error == pytest.approx(error(*(each.model(*sample)[0][real] for each in (model, original))))
+    assert report.tokens == real.sum()
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_the_reported_error_covers_the_worst_example_of_a_classifier(labels):
+    def classify(self, input_ids):
+        return torch.sin(30 * self.bert(input_ids).last_hidden_state[:, 0, :labels]).squeeze(-1)
+
+    classifier = written(classify, bert=tiny.make_model("bert").bert)
+    original, model = pair(classifier, backend="numpy", tolerance=0.3, sample=text(0))
+    ours, theirs = (each(**text(0)).reshape(12, labels) for each in (model, original))
+    sizes = theirs.norm(dim=-1) if labels > 1 else theirs.square().mean().sqrt()
+    worst = float(((ours - theirs).norm(dim=-1) / sizes).max())
+    states = error(*(each.bert(**text(0))[0] for each in (model, original)))
+    assert model.ffncc_report.error == pytest.approx(worst, rel=1e-3) and worst > states
+
+
 def test_an_encoder_reports_the_least_cosine_of_its_embeddings_without_padding():
     mask = torch.arange(16) < torch.arange(5, 17)[:, None]
     sample = text(0) | {"attention_mask": mask}
