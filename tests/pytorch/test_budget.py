@@ -195,7 +195,7 @@ def test_padding_counts_in_no_figure(side):
 @pytest.mark.parametrize("labels", [1, 2])
 def test_the_reported_error_covers_the_worst_example_of_a_classifier(labels):
     def classify(self, input_ids):
-        return torch.sin(30 * self.bert(input_ids).last_hidden_state[:, 0, :labels]).squeeze(-1)
+        return torch.sin(30 * self.bert(input_ids).last_hidden_state[:, -1, -labels:]).squeeze(-1)
 
     classifier = written(classify, bert=tiny.make_model("bert").bert)
     original, model = pair(classifier, backend="numpy", tolerance=0.3, sample=text(0))
