@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ffncc.cli.arguments import Json, Revision, Source, Stack, print_json
 
 if TYPE_CHECKING:
-    from ffncc.frontends.listing import Entry
+    from ffncc.frontends.listing import ListedBlock
 
 _HEADINGS = ("stack", "layers", "size", "activation", "form", "weights each")
 
@@ -31,7 +31,7 @@ def command(source: Source, stack: Stack = None, revision: Revision = None, json
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _row(alike: "list[Entry]") -> tuple[str, ...]:
+def _row(alike: "list[ListedBlock]") -> tuple[str, ...]:
     first, last = alike[0], alike[-1]
     layers = "-" if first.layer is None else str(first.layer)
     experts = f", {first.top_k} of {first.experts} experts" if first.experts else ""

@@ -17,8 +17,8 @@ from ffncc.support.errors import InputError, needing_memory
 from ffncc.support.inputs import protect
 
 if TYPE_CHECKING:
-    from ffncc.frontends.blueprint import Blueprint
     from ffncc.frontends.checkpoint import Checkpoint
+    from ffncc.frontends.spec.blueprint import Blueprint
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Kind = Literal["spec", "onnx", "artifact", "folder", "hub"]
@@ -72,7 +72,7 @@ def open_block(
     if kind in ("onnx", "artifact"):
         raise InputError(f"{source}: {_OPTIONS[kind][0]} cannot be read in parts; use ffncc.load")
     if kind == "spec":
-        from ffncc.frontends.spec import read_spec
+        from ffncc.frontends.spec.reader import read_spec
 
         return read_spec(source if isinstance(source, Mapping) else as_path(source))
     return open_checkpoint(source, revision).blueprint(stack, layer)

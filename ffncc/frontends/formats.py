@@ -19,7 +19,7 @@ import numpy as np
 import numpy.typing as npt
 import safetensors
 
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir import Array
 from ffncc.support.errors import Error, InputError, UnsupportedError, needing_memory, reason
 from ffncc.support.inputs import protect
@@ -76,7 +76,7 @@ def reading(path: Path, kind: str, *faults: type[Exception]) -> Iterator[None]:
         raise InputError(f"{path} is damaged, cut short or not {kind} ({error})") from error
 
 
-def open_safetensors(path: Path) -> dict[str, Tensor]:
+def open_safetensors(path: Path) -> dict[str, LazyTensor]:
     def mapped(dtype: np.dtype[Any], offset: int, shape: tuple[int, ...]) -> Array:
         with reading(path, "a safetensors file"):
             return np.asarray(np.memmap(path, dtype, "r", offset, shape))
@@ -93,7 +93,7 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
     for name in names:
         dtype, shape = safetensors_dtype(header[name]["dtype"]), tuple(header[name]["shape"])
         offset = 8 + size + header[name]["data_offsets"][0]
-        tensors[name] = Tensor(name, shape, dtype, partial(mapped, dtype, offset, shape))
+        tensors[name] = LazyTensor(name, shape, dtype, partial(mapped, dtype, offset, shape))
     return tensors
 
 
@@ -105,7 +105,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         yield archive
 
 
-def open_npz(path: Path) -> dict[str, Tensor]:
+def open_npz(path: Path) -> dict[str, LazyTensor]:
     def unpacked(member: zipfile.ZipInfo) -> Array:
         with _archive(path) as archive, archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -122,7 +122,7 @@ def open_npz(path: Path) -> dict[str, Tensor]:
             name = member.filename.removesuffix(".npy")
             if name in tensors:
                 raise InputError(f"{path} holds {name!r} twice; keep one")
-            tensors[name] = Tensor(name, *_npy_header(archive, member), partial(unpacked, member))
+            tensors[name] = LazyTensor(name, *_npy_header(archive, member), partial(unpacked, member))
     return tensors
 
 
@@ -143,7 +143,7 @@ def _npy_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tupl
     return shape, dtype
 
 
-def open_pickled(path: Path) -> dict[str, Tensor]:
+def open_pickled(path: Path) -> dict[str, LazyTensor]:
     try:
         import torch
     except ImportError as error:
@@ -165,4 +165,6 @@ def open_pickled(path: Path) -> dict[str, Tensor]:
                 f"{path} is a pickle of something other than tensors, and loading it could run code; "
                 "save the model as safetensors"
             ) from error
-        return {str(name): Tensor.of(name, value) for name, value in state.items() if torch.is_tensor(value)}
+        return {
+            str(name): LazyTensor.of(name, value) for name, value in state.items() if torch.is_tensor(value)
+        }

@@ -9,7 +9,7 @@ from ffncc.support.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedBlock:
     """`stack` and `layer` are what `load` takes for this block. `experts` and `top_k` are None if dense."""
 
     stack: str | None
@@ -26,14 +26,14 @@ class Entry:
 
 def list_blocks(
     source: Source, stack: str | None = None, revision: str | None = None
-) -> tuple[list[Entry], list[UnsupportedError]]:
+) -> tuple[list[ListedBlock], list[UnsupportedError]]:
     """The blocks, and why any tower of a wrapper or block of an ONNX model is left out."""
     kind = source_kind(source, None, stack, revision)
     if kind == "spec":
         return [_entry(None, None, open_block(source).outline)], []
     if kind == "artifact":
         return [_entry(None, None, load(source).expanded())], []
-    entries: list[Entry] = []
+    entries: list[ListedBlock] = []
     refusals = []
     if kind == "onnx":
         from ffncc.frontends.onnx import find_blocks
@@ -55,10 +55,10 @@ def list_blocks(
     return entries, refusals
 
 
-def _entry(stack: str | None, layer: int | None, graph: Graph) -> Entry:
+def _entry(stack: str | None, layer: int | None, graph: Graph) -> ListedBlock:
     down = down_of(graph)
     route = down.route if down else None
-    return Entry(
+    return ListedBlock(
         stack,
         layer,
         form_of(graph),

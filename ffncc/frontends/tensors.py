@@ -18,7 +18,7 @@ View = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class LazyTensor:
     """`name` is what the user's file calls it. `whole` gives a new array, or a view of someone else's."""
 
     name: str
@@ -27,18 +27,18 @@ class Tensor:
     whole: Callable[[], Array]
 
     @staticmethod
-    def of(name: str, values: Any) -> "Tensor":
+    def of(name: str, values: Any) -> "LazyTensor":
         """Wrap an array, nested lists or a PyTorch tensor."""
         try:
             _check_entries(values)
             array = _from_torch(values) if hasattr(values, "detach") else np.asarray(values)
         except (ValueError, TypeError, RuntimeError, AttributeError) as error:
             raise InputError(f"{name} is not a rectangular array of numbers ({error})") from error
-        return Tensor(name, array.shape, array.dtype, array.view)
+        return LazyTensor(name, array.shape, array.dtype, array.view)
 
     @staticmethod
-    def zeros(name: str, shape: tuple[int, ...]) -> "Tensor":
-        return Tensor.of(name, np.broadcast_to(np.float32(0), shape))
+    def zeros(name: str, shape: tuple[int, ...]) -> "LazyTensor":
+        return LazyTensor.of(name, np.broadcast_to(np.float32(0), shape))
 
     def read(self, region: Region = ()) -> Array:
         return self.whole()[region] if region else self.whole()
@@ -47,19 +47,19 @@ class Tensor:
         """Zeros of this shape that take no memory."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
-    def viewed(self, view: View) -> "Tensor":
+    def viewed(self, view: View) -> "LazyTensor":
         """`view` slices or swaps the last two axes, and copies nothing."""
-        return Tensor(self.name, view(self.placeholder()).shape, self.dtype, lambda: view(self.whole()))
+        return LazyTensor(self.name, view(self.placeholder()).shape, self.dtype, lambda: view(self.whole()))
 
 
 @dataclass(frozen=True)
-class ExpertStack(Tensor):
+class ExpertStack(LazyTensor):
     """One tensor for each expert. Reading some of the experts leaves the others untouched."""
 
-    parts: Sequence[Tensor]
+    parts: Sequence[LazyTensor]
 
     @staticmethod
-    def join(name: str, parts: Sequence[Tensor]) -> "ExpertStack":
+    def join(name: str, parts: Sequence[LazyTensor]) -> "ExpertStack":
         first = parts[0]
         for part in parts:
             if part.shape != first.shape:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ffncc.frontends.blueprint import Blueprint
 from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.spec.blueprint import Blueprint
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir.record import from_record, to_record
 from ffncc.pytorch.code import Code, Patch, StandIn, run_own
 from ffncc.pytorch.facts import is_overridden
@@ -72,7 +72,9 @@ def expert_site(module: nn.Module, path: str, parameters: Parameters) -> Site:
                 suffix = "" if stored.half is None else f".half{stored.half}"
                 weights[key] = parameters.weight(getattr(module.get_submodule(owner), name), view, suffix)
         spec = recipe.spec.model_copy(update={"norm": None, "residual": False})
-        outline = Blueprint(path, spec, {key: Tensor.of(key, w.values) for key, w in weights.items()}).outline
+        outline = Blueprint(
+            path, spec, {key: LazyTensor.of(key, w.values) for key, w in weights.items()}
+        ).outline
     except (Error, AttributeError) as error:
         raise UnsupportedError(f"its experts cannot be read: {error}") from error
     graph = from_record(to_record(outline), [weights.get(w.name, w) for w in outline.weights], path)

@@ -20,7 +20,7 @@ from ffncc.frontends.terms import (
     shared_weight,
 )
 from ffncc.frontends.terms.arguments import leaves, mapped
-from ffncc.frontends.tracing.torch.operators import separate_target, translate
+from ffncc.frontends.tracing.torch.translate import separate_target, translate
 from ffncc.ir import Array, Graph
 from ffncc.ir.reference import evaluate
 from ffncc.ir.scalars import SCALARS

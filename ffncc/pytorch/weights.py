@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir import Array, Weight
 from ffncc.support.errors import UnsupportedError
 
@@ -18,7 +18,7 @@ View = Callable[[torch.Tensor], torch.Tensor]
 
 def to_array(tensor: torch.Tensor) -> Array:
     """On the CPU, the array shares the tensor's memory."""
-    return Tensor.of("a parameter", tensor).read()
+    return LazyTensor.of("a parameter", tensor).read()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ffncc
 from ffncc.frontends import open_block
-from ffncc.frontends.schema import Spec
+from ffncc.frontends.spec.schema import Spec
 from ffncc.ir import BFLOAT16, Activation
 from ffncc.ir.reference import evaluate, trace
 from tests.blocks import make_inputs, worst_error

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import ffncc
 from ffncc.distributed import ShardedBlock
-from ffncc.frontends.blueprint import Blueprint
+from ffncc.frontends.spec.blueprint import Blueprint
 from ffncc.ir import Routing, Weight
 from ffncc.ir.block import Block, Dense, Mixture
 from ffncc.ir.reference import evaluate

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from ffncc.frontends import layout
-from ffncc.frontends.blueprint import Blueprint
 from ffncc.frontends.checkpoint.families import WRAPPERS
 from ffncc.frontends.checkpoint.files import (
     ADAPTER,
@@ -21,7 +19,9 @@ from ffncc.frontends.checkpoint.files import (
 from ffncc.frontends.checkpoint.quantized import Dequantizer, quantization
 from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe, StoredWeight, find_stacks
 from ffncc.frontends.checkpoint.tensor_index import TensorIndex
-from ffncc.frontends.tensors import ExpertStack, Tensor
+from ffncc.frontends.spec import layout
+from ffncc.frontends.spec.blueprint import Blueprint
+from ffncc.frontends.tensors import ExpertStack, LazyTensor
 from ffncc.frontends.wording import blaming, suggest
 from ffncc.ir import Graph
 from ffncc.support.errors import InputError, UnsupportedError
@@ -139,11 +139,11 @@ class Checkpoint:
                 )
         return found.popitem()[1]
 
-    def _tensors(self, stack: ModelStack, layer: int) -> dict[str, Tensor]:
+    def _tensors(self, stack: ModelStack, layer: int) -> dict[str, LazyTensor]:
         recipe, prefix = self._locate(stack, layer)
         dequantizer = Dequantizer(self.index, {**stack.config, **self.config})
 
-        def find(stored: StoredWeight) -> Tensor:
+        def find(stored: StoredWeight) -> LazyTensor:
             name = prefix + stored.name
             if "{expert}" not in stored.name:
                 tensor = dequantizer.weight(name)
@@ -170,11 +170,11 @@ class Checkpoint:
         return tensors
 
 
-def _placeholders(recipe: Recipe) -> dict[str, Tensor] | None:
+def _placeholders(recipe: Recipe) -> dict[str, LazyTensor] | None:
     sizes, axes = layout.stated_sizes(recipe.spec), layout.weight_axes(recipe.spec)
     if any(axis not in sizes for key in recipe.weights for axis in axes[key]):
         return None
-    return {key: Tensor.zeros(key, tuple(sizes[axis] for axis in axes[key])) for key in recipe.weights}
+    return {key: LazyTensor.zeros(key, tuple(sizes[axis] for axis in axes[key])) for key in recipe.weights}
 
 
 def _parent_module(name: str) -> str:

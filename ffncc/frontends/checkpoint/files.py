@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 from ffncc.frontends.formats import is_inside, open_safetensors
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.frontends.text import read_json
 from ffncc.frontends.wording import GGUF
 from ffncc.support.errors import Error, InputError, UnsupportedError
@@ -38,7 +38,7 @@ class Files(Protocol):
     def path(self, name: str) -> Path:
         """The file on this machine, downloaded if need be."""
 
-    def safetensors(self, name: str) -> Mapping[str, Tensor]:
+    def safetensors(self, name: str) -> Mapping[str, LazyTensor]:
         """A file's tensors. The file is fetched only when one is read."""
 
     def lacking(self, names: tuple[str, ...]) -> Error:
@@ -70,7 +70,7 @@ class Folder:
             raise InputError(f"{name!r} is a link that points outside the folder; copy it in")
         return path
 
-    def safetensors(self, name: str) -> Mapping[str, Tensor]:
+    def safetensors(self, name: str) -> Mapping[str, LazyTensor]:
         return open_safetensors(self.path(name))
 
 

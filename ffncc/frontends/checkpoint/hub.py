@@ -10,7 +10,7 @@ from huggingface_hub import errors
 
 from ffncc.frontends.checkpoint.files import ADAPTER, CONFIG, explain_lack
 from ffncc.frontends.formats import open_safetensors, safetensors_dtype
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir import Array
 from ffncc.support.errors import Error, InputError
 
@@ -104,7 +104,7 @@ class Repository:
         with self._fetching(name):
             return Path(hub.hf_hub_download(self.repo, name, revision=revision))
 
-    def safetensors(self, name: str) -> Mapping[str, Tensor]:
+    def safetensors(self, name: str) -> Mapping[str, LazyTensor]:
         downloaded = cache(lambda: open_safetensors(self.path(name)))
 
         def read(key: str) -> Array:
@@ -115,7 +115,7 @@ class Repository:
         with self._fetching(name):
             header = hub.parse_safetensors_file_metadata(self.repo, name, revision=self.revision)
         return {
-            key: Tensor(key, tuple(entry.shape), safetensors_dtype(entry.dtype), partial(read, key))
+            key: LazyTensor(key, tuple(entry.shape), safetensors_dtype(entry.dtype), partial(read, key))
             for key, entry in header.tensors.items()
         }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ffncc.frontends.checkpoint.family import Config
 from ffncc.frontends.checkpoint.tensor_index import TensorIndex
-from ffncc.frontends.tensors import ExpertStack, Tensor
+from ffncc.frontends.tensors import ExpertStack, LazyTensor
 from ffncc.ir import BFLOAT16, Array
 from ffncc.ir.precision import spread
 from ffncc.ir.weights import FLOAT_DTYPES
@@ -36,7 +36,7 @@ class Dequantizer:
         self.index, self.used = index, set[str]()
         self.method, self.block = quantization(config)
 
-    def weight(self, name: str) -> Tensor:
+    def weight(self, name: str) -> LazyTensor:
         if self.method == "mxfp4" and f"{name}_blocks" in self.index:
             return _mxfp4(name, self._take(f"{name}_blocks"), self._take(f"{name}_scales"))
         for suffix, old in _OLD_SUFFIXES.items():
@@ -57,7 +57,7 @@ class Dequantizer:
             )
         return tensor
 
-    def _take(self, name: str) -> Tensor:
+    def _take(self, name: str) -> LazyTensor:
         self.used.add(name)
         tensor = self.index[name]
         if len(tensor.shape) > _MOST_AXES or 0 in tensor.shape:
@@ -87,7 +87,7 @@ def quantization(config: Config) -> tuple[str | None, BlockSize]:
             )
 
 
-def _fp8(values: Tensor, scales: Tensor, block: BlockSize) -> Tensor:
+def _fp8(values: LazyTensor, scales: LazyTensor, block: BlockSize) -> LazyTensor:
     if scales.dtype not in (*_FLOATS, ml_dtypes.float8_e8m0fnu, np.uint8):
         raise InputError(f"{scales.name} holds {scales.dtype.name}; expected floating-point scales")
     if len(values.shape) == 3 and scales.shape[:1] == values.shape[:1]:  # stacked experts
@@ -131,7 +131,7 @@ def _block_size(shape: tuple[int, ...], grid: tuple[int, ...], block: BlockSize)
     return None
 
 
-def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Tensor:
+def _mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
     """Decodes MXFP4 into the unquantized layout, (experts, in, out). bfloat16 holds it exactly."""
     if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MXFP4_BYTES):
         raise ShapeError(
@@ -159,5 +159,5 @@ def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Tensor:
 
     shape = (groups * 2 * _MXFP4_BYTES, out)
     return ExpertStack.join(
-        name, [Tensor(name, shape, BFLOAT16, partial(decode, expert)) for expert in range(experts)]
+        name, [LazyTensor(name, shape, BFLOAT16, partial(decode, expert)) for expert in range(experts)]
     )

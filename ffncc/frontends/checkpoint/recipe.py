@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ffncc.frontends import layout
 from ffncc.frontends.checkpoint.families import FAMILIES, WRAPPERS
 from ffncc.frontends.checkpoint.family import Config, ExpertColumns, Family, StackColumns
-from ffncc.frontends.schema import Spec, find_activation
+from ffncc.frontends.spec import layout
+from ffncc.frontends.spec.schema import Spec, find_activation
 from ffncc.frontends.wording import suggest
 from ffncc.ir import Array
 from ffncc.support.errors import InputError, UnsupportedError

@@ -16,7 +16,7 @@ from ffncc.frontends.checkpoint.files import (
     read_mapping,
 )
 from ffncc.frontends.formats import open_pickled
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.support.errors import InputError, UnsupportedError
 from ffncc.support.inputs import protect
 
@@ -30,7 +30,7 @@ class TensorIndex:
 
     def __init__(self, files: Files, config: Config) -> None:
         self.files, self._chosen = files, config.get("transformers_weights")
-        self._open: dict[str, Mapping[str, Tensor]] = {}
+        self._open: dict[str, Mapping[str, LazyTensor]] = {}
 
     @cached_property
     def entry(self) -> str:
@@ -69,7 +69,7 @@ class TensorIndex:
     def __contains__(self, name: str) -> bool:
         return name in self.places
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> LazyTensor:
         if name not in self:
             raise InputError(f"the tensor {name} is missing")
         shard, stored = self.places[name]
@@ -89,7 +89,7 @@ class TensorIndex:
             protect(self.files.root / shard)
         return shards
 
-    def _tensors(self, shard: str) -> Mapping[str, Tensor]:
+    def _tensors(self, shard: str) -> Mapping[str, LazyTensor]:
         if shard not in self._open:
             self._open[shard] = (
                 open_pickled(self.files.path(shard))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ffncc.frontends.onnx.blocks import Model
+from ffncc.frontends.onnx.blocks import ModelBlocks
 from ffncc.frontends.onnx.exported import read_export
 from ffncc.frontends.onnx.reader import deserialize, read_model
 from ffncc.frontends.onnx.translate import Translator
@@ -16,30 +16,30 @@ from ffncc.support.errors import InputError, UnsupportedError
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Graph | Model]:
+def _opened(path: Path) -> Iterator[Graph | ModelBlocks]:
     """The file's block if that is all it holds, and otherwise the model to take blocks from."""
     # Constants may overflow. What matters of that is checked afterwards.
     with blaming(str(path)), np.errstate(all="ignore"):
         try:
             proto = read_model(path)
             yield read_export(proto, path) or _block_or_model(
-                Model(Translator(deserialize(proto, path), path), str(path))
+                ModelBlocks(Translator(deserialize(proto, path), path), str(path))
             )
         except MemoryError as error:
             raise UnsupportedError("its weights do not fit in memory") from error
 
 
-def _block_or_model(model: Model) -> Graph | Model:
+def _block_or_model(model: ModelBlocks) -> Graph | ModelBlocks:
     if not model.sublayers:
         return model.whole()
     first, *others = model.sublayers
-    if not others and (first.kind in ("bare", "stray") or model.only_adorns(first) or not _loads(model)):
+    if not others and (first.kind in ("bare", "stray") or model.is_only_block(first) or not _loads(model)):
         with suppress(UnsupportedError):
             return model.whole()
     return model
 
 
-def _loads(model: Model) -> bool:
+def _loads(model: ModelBlocks) -> bool:
     try:
         model.block(0)
     except UnsupportedError:
@@ -47,7 +47,7 @@ def _loads(model: Model) -> bool:
     return True
 
 
-def _only_block(model: Model) -> Graph:
+def _only_block(model: ModelBlocks) -> Graph:
     if (count := len(model.sublayers)) > 1:
         raise InputError(f"has {count} feed-forward blocks; set layer between 0 and {count - 1}")
     try:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
-from ffncc.frontends.onnx.call import FLOATS, Call, Handler
-from ffncc.frontends.onnx.layout import transposed, with_rank
+from ffncc.frontends.onnx.call import FLOATS, Handler, OperatorCall
+from ffncc.frontends.onnx.movement import transposed, with_rank
 from ffncc.frontends.terms import NotRowwise, Tensor, shapes
 from ffncc.frontends.terms import functions as f
 from ffncc.ir.activations import QUICK_GELU_SLOPE
@@ -42,7 +42,7 @@ _LOGICAL = ("And", "Equal", "Not", "Or", "Where", "Xor")
 def _require_floats(handler: Handler) -> Handler:
     """Integers have an arithmetic of their own, which is followed only among constants."""
 
-    def checked(call: Call) -> Tensor | list[Tensor] | tuple[Tensor, ...]:
+    def checked(call: OperatorCall) -> Tensor | list[Tensor] | tuple[Tensor, ...]:
         takes_setting = call.operator == "Pow" or call.operator.startswith("Reduce")
         operands = [x for x in call.inputs[: 1 if takes_setting else None] if x and x.dtype is not None]
         wrong = [
@@ -56,33 +56,33 @@ def _require_floats(handler: Handler) -> Handler:
     return checked
 
 
-def _fixed(arity: int, function: Callable[..., Tensor], call: Call) -> Tensor:
+def _fixed(arity: int, function: Callable[..., Tensor], call: OperatorCall) -> Tensor:
     if len(call.inputs) != arity:
         raise ValueError(f"it takes {arity} inputs")
     return function(*call.every)
 
 
-def _variadic(function: Callable[[Tensor, Tensor], Tensor], call: Call) -> Tensor:
+def _variadic(function: Callable[[Tensor, Tensor], Tensor], call: OperatorCall) -> Tensor:
     return reduce(function, call.every)
 
 
-def _statistic(name: str, call: Call, *settings: float, squared: bool = False) -> Tensor:
+def _statistic(name: str, call: OperatorCall, *settings: float, squared: bool = False) -> Tensor:
     x, keep = call.x * call.x if squared else call.x, bool(call.attributes.get("keepdims", 1))
     return f.statistic(name, x, call.integers(1, "axes"), keep, *settings)
 
 
-def _softmax(function: Callable[[Tensor, int], Tensor], call: Call) -> Tensor:
+def _softmax(function: Callable[[Tensor, int], Tensor], call: OperatorCall) -> Tensor:
     if "axis" not in call.attributes and call.opset < 13:
         return function(call.x, 1)
     return function(call.x, call.attributes.get("axis", -1))
 
 
-def _lp_normalization(call: Call) -> Tensor:
+def _lp_normalization(call: OperatorCall) -> Tensor:
     length = f.statistic("norm", call.x, call.attributes.get("axis", -1), True, call.attributes.get("p", 2))
     return f.where(length > 0, call.x / length, length)
 
 
-def _product(call: Call) -> Tensor:
+def _product(call: OperatorCall) -> Tensor:
     """alpha * A @ B, for MatMul, Gemm and their fused forms."""
     x, matrix, flags = call.x, call.required(1), call.attributes
     if not matrix.is_constant or matrix.rank != 2 or flags.get("transBatchA") or flags.get("transBatchB"):
@@ -95,13 +95,13 @@ def _product(call: Call) -> Tensor:
     return f.matmul(x, matrix) * float(flags.get("alpha", 1))
 
 
-def _gemm(call: Call) -> Tensor:
+def _gemm(call: OperatorCall) -> Tensor:
     y, bias, beta = _product(call), call.optional(2), call.attributes.get("beta", 1)
     y = y if y.axes else with_rank(y, 2)
     return y + (bias if beta == 1 else bias * beta) if bias and beta else y
 
 
-def _fused_gemm(call: Call) -> Tensor:
+def _fused_gemm(call: OperatorCall) -> Tensor:
     """The attributes of the activation have a prefix."""
     activation, prefix = call.attributes["activation"], "activation_"
     if activation not in _ACTIVATIONS and activation not in _UNARY:
@@ -135,28 +135,28 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _activated(function: Callable[..., Tensor], call: Call) -> Tensor:
+def _activated(function: Callable[..., Tensor], call: OperatorCall) -> Tensor:
     return function(call.x, **call.attributes)
 
 
-def _biased(function: str, call: Call) -> Tensor:
+def _biased(function: str, call: OperatorCall) -> Tensor:
     return f.activation(function, f.affine(call.x, None, call.optional(1)))
 
 
-def _bias_split_gelu(call: Call) -> Tensor:
+def _bias_split_gelu(call: OperatorCall) -> Tensor:
     up, gate = shapes.split_at(call.x + call.required(1), -1, 2)
     return _gelu(gate) * up
 
 
-def _normalized(call: Call, x: Tensor, kind: str, default_eps: float) -> Tensor:
+def _normalized(call: OperatorCall, x: Tensor, kind: str, default_eps: float) -> Tensor:
     return f.normalize(x, call.attributes.get("axis", -1), kind, call.attributes.get("epsilon", default_eps))
 
 
-def _norm(kind: str, call: Call) -> Tensor:
+def _norm(kind: str, call: OperatorCall) -> Tensor:
     return f.affine(_normalized(call, call.x, kind, _NORM_EPS), call.optional(1), call.optional(2))
 
 
-def _skip_norm(kind: str, call: Call) -> list[Tensor]:
+def _skip_norm(kind: str, call: OperatorCall) -> list[Tensor]:
     """The outputs are the norm, two statistics, and the sum that was normalised."""
     norm_bias, sum_bias = (
         (call.optional(3), call.optional(4)) if kind == "layer" else (None, call.optional(3))

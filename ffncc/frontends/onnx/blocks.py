@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ffncc.frontends.onnx.sublayers import Sublayer, Sublayers, is_affine, is_nonlinear, operator_of
+from ffncc.frontends.onnx.sublayers import Sublayer, SublayerFinder, is_affine, is_nonlinear, operator_of
 from ffncc.frontends.onnx.translate import Translator
 from ffncc.frontends.terms import Term, between, input_widths, lift
 from ffncc.frontends.terms.lift import computed
@@ -16,13 +16,13 @@ def _is_statistic(term: Term) -> bool:
     return any(word in operator_of(term).lower() for word in ("mean", "sum", "reduce", "norm"))
 
 
-class Model:
+class ModelBlocks:
     def __init__(self, translator: Translator, name: str) -> None:
         self.name, self.outputs = name, translator.outputs()
-        search = Sublayers(self.outputs.values())
+        search = SublayerFinder(self.outputs.values())
         self.terms, self.places, self.readers = search.terms, search.places, search.readers
         self.sublayers = search.found
-        self._check_countable(translator.hidden)
+        self._check_countable(translator.subgraph_with_matmul)
 
     def _check_countable(self, hidden: str | None) -> None:
         """Refuse a model in which a block could pass unseen, and so shift the numbers of those after it."""
@@ -61,7 +61,7 @@ class Model:
             raise ShapeError(f"nothing shows the width of {term.origin}; state it in the file")
         return lift([output], {term: Input(names[term], widths[term]) for term in names}, name)
 
-    def only_adorns(self, sublayer: Sublayer) -> bool:
+    def is_only_block(self, sublayer: Sublayer) -> bool:
         """Whether all else in the model is norms, scales and sums."""
         inside = set(between([sublayer.end], {sublayer.x}))
         return not any(term.op == "matmul" or is_nonlinear(term) for term in self.terms if term not in inside)

@@ -47,10 +47,10 @@ class FileTerms(Terms):
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """`name` and `declared_width` are the first output's. `outputs` counts them all."""
 
-    t: FileTerms
+    terms: FileTerms
     operator: str
     name: str
     inputs: list[Tensor | None]
@@ -78,15 +78,19 @@ class Call:
     def integers(self, place: int, attribute: str) -> list[int]:
         """A list that later opsets take as an input, and earlier ones as an attribute."""
         tensor = self.optional(place)
-        return list(map(int, self.t.array(tensor).ravel() if tensor else self.attributes.get(attribute, [])))
+        return list(
+            map(int, self.terms.array(tensor).ravel() if tensor else self.attributes.get(attribute, []))
+        )
 
     def literal(self, values: Array | np.generic, name: str = "") -> Tensor:
-        return Tensor.literal(self.t, values, name or self.name)
+        return Tensor.literal(self.terms, values, name or self.name)
 
     def opaque(self, reason: str, width: int | None = None) -> Tensor:
         args = (tensor.term for tensor in self.inputs if tensor)
-        return Tensor(self.t, self.t.make("opaque", *args, detail=Opaque(self.operator, reason), width=width))
+        return Tensor(
+            self.terms, self.terms.make("opaque", *args, detail=Opaque(self.operator, reason), width=width)
+        )
 
 
 # Gives a node's outputs from the first on. It raises NotRowwise for a form that it does not compute.
-Handler = Callable[[Call], Tensor | Sequence[Tensor]]
+Handler = Callable[[OperatorCall], Tensor | Sequence[Tensor]]

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from ffncc.frontends.onnx import version1
+from ffncc.frontends.migrations import match_version1
 from ffncc.frontends.onnx.reader import deserialize, read_tensor
 from ffncc.frontends.tensors import MAX_WIDTH
 from ffncc.frontends.terms import Constant
@@ -67,7 +67,7 @@ def _pieces(
             raise ValueError("edited")
         pieces = list(described.items())
     else:
-        pieces = version1.match(model, outline, origin["rank"], origin["usual_activations"], read)
+        pieces = match_version1(model, outline, origin["rank"], origin["usual_activations"], read)
     for name, piece in pieces:
         tensor = model.graph.initializers[name].const_value
         if not tensor or tensor.shape != piece.array.shape or tensor.dtype.numpy() != piece.array.dtype:

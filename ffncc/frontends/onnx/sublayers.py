@@ -41,7 +41,7 @@ class Sublayer:
 
 
 @dataclass(frozen=True)
-class _Past:
+class _Upstream:
     """A term's way back to the nearest matmuls, `ups`, and whether something on it is nonlinear or foreign.
 
     `stage` counts the attention calls before the term. `ups` is None if the way leads past one.
@@ -66,68 +66,68 @@ def is_affine(term: Term, *ops: str) -> bool:
 def is_nonlinear(term: Term) -> bool:
     if term.op == "opaque":
         return operator_of(term) not in _PASSIVE and "Norm" not in operator_of(term)
-    return term.op in (*ELEMENTWISE, "peak") and not is_affine(term) and term.op not in ("add", "subtract")
+    return term.op in (*ELEMENTWISE, "max") and not is_affine(term) and term.op not in ("add", "subtract")
 
 
 def _is_matrix(term: Term) -> bool:
     return term.is_constant and sum(size > 1 for size in term.detail.shape) > 1
 
 
-class Sublayers:
+class SublayerFinder:
     def __init__(self, outputs: Iterable[Term]) -> None:
         self.terms = list(between(outputs))
         self.places = {term: place for place, term in enumerate(self.terms)}
         self.readers: defaultdict[Term, list[Term]] = defaultdict(list)
         # Only for terms that depend on the numbers in an input, and not just on its shape.
-        self._pasts: dict[Term, _Past] = {}
+        self._upstream: dict[Term, _Upstream] = {}
         self._matrices: dict[Term, int] = {}
         for term in self.terms:
             for operand in dict.fromkeys(term.operands):
                 self.readers[operand].append(term)
             self._matrices[term] = self._count_matrices(term)
             if self._operands(term) or operator_of(term) in ("input", "Input"):
-                self._pasts[term] = self._past(term)
+                self._upstream[term] = self._upstream_of(term)
         self._taken: set[Term] = set()
         self.found = list(self._find())
 
     def _operands(self, term: Term) -> list[Term]:
-        return [operand for operand in dict.fromkeys(term.args) if operand in self._pasts]
+        return [operand for operand in dict.fromkeys(term.args) if operand in self._upstream]
 
     def _count_matrices(self, term: Term) -> int:
         """Of a product; or, for a value that could not be folded, of the constants that make it."""
         if term.op != "opaque" or (self._operands(term) and operator_of(term) in _PASSIVE):
             return term.op == "matmul"
         return sum(
-            _is_matrix(a) or (a not in self._pasts and self._matrices.get(a, 0) > 0) for a in term.args
+            _is_matrix(a) or (a not in self._upstream and self._matrices.get(a, 0) > 0) for a in term.args
         )
 
     def is_product(self, term: Term) -> bool:
         return self._matrices[term] > 0 and bool(self._operands(term)) and not self._is_attention(term)
 
     def _is_attention(self, term: Term) -> bool:
-        operator, pairs = operator_of(term), sum(arg in self._pasts for arg in term.args) > 1
+        operator, pairs = operator_of(term), sum(arg in self._upstream for arg in term.args) > 1
         return any(word in operator for word in (*_MIXERS, *(_PRODUCTS if pairs else ())))
 
     def _is_sum(self, term: Term) -> bool:
         adds = operator_of(term) in ("add", "subtract", "Add", "Sub", "Sum") or "Skip" in operator_of(term)
         return adds and len(self._operands(term)) > 1
 
-    def _past(self, term: Term) -> _Past:
-        pasts = [self._pasts[operand] for operand in self._operands(term)]
+    def _upstream_of(self, term: Term) -> _Upstream:
+        pasts = [self._upstream[operand] for operand in self._operands(term)]
         stage, foreign = max((past.stage for past in pasts), default=0), "." in operator_of(term)
         if self._is_attention(term):
-            return _Past(stage + 1, None)
+            return _Upstream(stage + 1, None)
         if self.is_product(term):
-            return _Past(stage, frozenset([term]), foreign)
+            return _Upstream(stage, frozenset([term]), foreign)
         # A sum that goes round a matmul or an attention call is the model's residual stream.
         if self._is_sum(term) and len({(past.stage, bool(past.ups)) for past in pasts}) > 1:
-            return _Past(stage, None)
+            return _Upstream(stage, None)
         pasts = [past for past in pasts if past.stage == stage]
         ups = frozenset[Term]().union(*(past.ups or () for past in pasts))
         if len(ups) > _MOST_UPS or (not ups and any(past.ups is None for past in pasts)):
-            return _Past(stage, None)
+            return _Upstream(stage, None)
         nonlinear = is_nonlinear(term) or any(past.nonlinear and past.ups for past in pasts)
-        return _Past(stage, ups, nonlinear, foreign or any(past.foreign for past in pasts))
+        return _Upstream(stage, ups, nonlinear, foreign or any(past.foreign for past in pasts))
 
     def _find(self) -> Iterator[Sublayer]:
         for down in filter(self.is_product, self.terms):
@@ -153,7 +153,7 @@ class Sublayers:
         """The matmuls before the activation that `down` reads, if it reads one."""
         if self._matrices[down] > 1:  # One operator with the whole network in it.
             return frozenset([down])
-        past = self._pasts[self._operands(down)[0]]
+        past = self._upstream[self._operands(down)[0]]
         if not past.ups or not past.nonlinear or past.ups & self._taken:
             return None
         if past.foreign and down.op == "matmul":  # It may be attention, given q, k and v.
@@ -165,7 +165,7 @@ class Sublayers:
 
     def _dominator(self, terms: list[Term], readers: Iterable[Term]) -> Term | None:
         """The latest term from which alone `terms` are computed, in the stage of their `readers`."""
-        stage = max(self._pasts[reader].stage for reader in readers)
+        stage = max(self._upstream[reader].stage for reader in readers)
         seen = set(terms)
         heap = sorted((-self.places[term], term) for term in seen)
         while len(heap) > 1:
@@ -180,11 +180,11 @@ class Sublayers:
     def _is_free(self, term: Term, stage: int) -> bool:
         """Whether it could be inside a sublayer of this stage."""
         computes = bool(self._operands(term)) and not self._is_attention(term)
-        return computes and self._pasts[term].stage == stage and term not in self._taken
+        return computes and self._upstream[term].stage == stage and term not in self._taken
 
     def _origins(self, hidden: Term) -> list[Term]:
         """`hidden`, and ever earlier terms from which alone it is computed: those that a skip may carry."""
-        origins, stage = [hidden], self._pasts[hidden].stage
+        origins, stage = [hidden], self._upstream[hidden].stage
         while len(origins) < _MOST_PRODUCTS and self._is_free(origins[-1], stage):
             if not (earlier := self._dominator(self._operands(origins[-1]), [hidden])):
                 break
@@ -193,7 +193,7 @@ class Sublayers:
 
     def _branch(self, reader: Term, known: set[Term]) -> set[Term] | None:
         """`reader`, with all else that it needs, if that is computed from `known` alone."""
-        stage, new, pending = self._pasts[reader].stage, {reader}, [reader]
+        stage, new, pending = self._upstream[reader].stage, {reader}, [reader]
         while pending:
             term = pending.pop()
             if not self._is_free(term, stage) or len(new) > _MOST_TERMS:
@@ -208,7 +208,10 @@ class Sublayers:
         return new
 
     def _is_mask(self, term: Term) -> bool:
-        return self._pasts[term] == _Past(nonlinear=self._pasts[term].nonlinear) and term.width in (None, 1)
+        return self._upstream[term] == _Upstream(nonlinear=self._upstream[term].nonlinear) and term.width in (
+            None,
+            1,
+        )
 
     def _summands(self, total: Term, origins: list[Term]) -> Iterator[Term]:
         pending = self._operands(total)
@@ -225,7 +228,7 @@ class Sublayers:
         while products < _MOST_PRODUCTS:
             branches = ((reader, self._branch(reader, known)) for reader in self.readers[path[-1]])
             reader, branch = next(((r, new) for r, new in branches if new), (None, None))
-            if not reader or not branch or self._pasts[reader].stage != self._pasts[down].stage:
+            if not reader or not branch or self._upstream[reader].stage != self._upstream[down].stage:
                 break
             known |= branch
             path.append(reader)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
-from ffncc.frontends.onnx import arithmetic, layout
-from ffncc.frontends.onnx.call import FLOATS, Call, FileTerms
+from ffncc.frontends.onnx import arithmetic, movement
+from ffncc.frontends.onnx.call import FLOATS, FileTerms, OperatorCall
 from ffncc.frontends.onnx.reader import STANDARD_DOMAINS, read_tensor
 from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor, Term
 from ffncc.frontends.terms.arguments import MALFORMED, UNKNOWN
 from ffncc.support.errors import Error, InputError
 
 _LONGEST_NAME = 120
-_HANDLERS = layout.HANDLERS | arithmetic.HANDLERS
+_HANDLERS = movement.HANDLERS | arithmetic.HANDLERS
 _MANY = frozenset({"tokens"})  # Two names in a file may stand for one size, so they are not told apart.
 
 Scope = dict[onnx_ir.Value, Tensor]
@@ -35,7 +35,7 @@ def _nested_nodes(node: onnx_ir.Node) -> Iterator[onnx_ir.Node]:
 
 
 def _sizes(value: onnx_ir.Value) -> list[Any]:
-    return list(value.shape) if value.shape is not None and len(value.shape) <= layout.MAX_RANK else []
+    return list(value.shape) if value.shape is not None and len(value.shape) <= movement.MAX_RANK else []
 
 
 def _width(value: onnx_ir.Value) -> int | None:
@@ -58,7 +58,7 @@ class Translator:
         )
         self.tensors: Scope = {}
         self.declined: dict[onnx_ir.Node, str] = {}
-        self.hidden: str | None = None
+        self.subgraph_with_matmul: str | None = None
 
     def outputs(self) -> dict[str, Term]:
         """Translate every node, and give the graph's outputs by name."""
@@ -112,10 +112,12 @@ class Translator:
             raise InputError(f"{_label(node)} is malformed ({type(error).__name__}: {error})") from error
         return [made] if isinstance(made, Tensor) else list(made)
 
-    def _call(self, node: onnx_ir.Node, inputs: Sequence[Tensor | None], attributes: dict[str, Any]) -> Call:
+    def _call(
+        self, node: onnx_ir.Node, inputs: Sequence[Tensor | None], attributes: dict[str, Any]
+    ) -> OperatorCall:
         operator = str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
         first, count = node.outputs[0], len(node.outputs)
-        return Call(
+        return OperatorCall(
             self.terms, operator, str(first.name), list(inputs), attributes, count, _width(first), self.opset
         )
 
@@ -131,7 +133,7 @@ class Translator:
                 found[attribute.name] = list(value) if isinstance(value, tuple) else value
         return found
 
-    def _expand(self, function: onnx_ir.Function, node: onnx_ir.Node, call: Call) -> list[Tensor]:
+    def _expand(self, function: onnx_ir.Function, node: onnx_ir.Node, call: OperatorCall) -> list[Tensor]:
         scope = {value: tensor for value, tensor in zip(function.inputs, call.inputs, strict=False) if tensor}
         defaults = self._attributes(function.attributes.values(), node, {})
         self._run(function, scope, defaults | call.attributes)
@@ -153,10 +155,12 @@ class Translator:
                 results, reason = [], self.declined.setdefault(node, str(refusal))
             for inner in _nested_nodes(node):
                 inputs += [scope[value] for value in inner.inputs if value is not None and value in scope]
-                self.hidden = _label(node) if inner.op_type in ("MatMul", "Gemm") else self.hidden
+                self.subgraph_with_matmul = (
+                    _label(node) if inner.op_type in ("MatMul", "Gemm") else self.subgraph_with_matmul
+                )
             if rest := node.outputs[len(results) :]:
                 call = self._call(node, inputs, {})
                 results += [call.opaque(reason, _width(value)) for value in rest]
             for value, result in zip(node.outputs, results, strict=False):
-                result = layout.with_rank(result, len(_sizes(value))) if result.axes is None else result
+                result = movement.with_rank(result, len(_sizes(value))) if result.axes is None else result
                 scope[value] = replace(result, dtype=_dtype(value)) if result.dtype is None else result

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ffncc.frontends.terms.language import ELEMENTWISE, Named, Term, between, compute
+from ffncc.frontends.terms.language import ELEMENTWISE, ActivationKind, Term, between, compute
 from ffncc.ir import BFLOAT16, Array
 from ffncc.ir.activations import FORMS, FUNCTIONS, SLOPES, find_form
 
@@ -45,8 +45,8 @@ _SLOPE_FROM: dict[str, Callable[[Array], Array]] = {
 _SLOPE_RANGE = (1e-30, 1e30)
 _SLOPE_DIGITS = (7, 9)  # The first gives 0.3 for the float32 nearest to it.
 
-_USUAL = [Named(function, None, SLOPES.get(function)) for function in FUNCTIONS]
-_USUAL += [Named(form.function, name) for name, form in FORMS.items()]
+_USUAL = [ActivationKind(function, None, SLOPES.get(function)) for function in FUNCTIONS]
+_USUAL += [ActivationKind(form.function, name) for name, form in FORMS.items()]
 with np.errstate(all="ignore"):
     _USUAL_VALUES = np.array([compute("activation", named, _POINTS) for named in _USUAL])
 
@@ -60,7 +60,7 @@ class _Curves:
     slack: float
 
 
-class Activations:
+class ActivationMatcher:
     def __init__(self) -> None:
         self._curves: dict[Term, _Curves] = {}
 
@@ -91,7 +91,7 @@ class Activations:
         self._curves[term] = _Curves((term, *shared), np.concatenate([_POINTS[None], values]), slack)
         return self._curves[term]
 
-    def match(self, term: Term) -> tuple[Term, Named] | None:
+    def match(self, term: Term) -> tuple[Term, ActivationKind] | None:
         """The earliest term of which `term` is an activation, and which one."""
         curves = self.follow(term)
         start = 2 if term.op == "activation" else 1
@@ -122,7 +122,7 @@ def values_at(term: Term, variable: Term, x: Array) -> Array:
     return values[term]
 
 
-def _candidates(rows: Array, slack: float) -> Iterator[tuple[int, list[Named]]]:
+def _candidates(rows: Array, slack: float) -> Iterator[tuple[int, list[ActivationKind]]]:
     """From the last row to the first, the activations that have its values at `_POINTS`."""
 
     def near(y: Array, expected: Array) -> Array:
@@ -140,12 +140,14 @@ def _candidates(rows: Array, slack: float) -> Iterator[tuple[int, list[Named]]]:
         found = list(itertools.compress(_USUAL, usual[row]))
         for name, slope in ((name, slopes[name][row, 0]) for name in sloped if sloped[name][row]):
             if _SLOPE_RANGE[0] <= slope <= _SLOPE_RANGE[1]:
-                found += [Named(name, None, float(f"{slope:.{digits}g}")) for digits in _SLOPE_DIGITS]
+                found += [
+                    ActivationKind(name, None, float(f"{slope:.{digits}g}")) for digits in _SLOPE_DIGITS
+                ]
         if found and found[0].function != "identity":
             yield int(row), list(dict.fromkeys(found))
 
 
-def _confirmed(term: Term, variable: Term, candidates: list[Named]) -> Named | None:
+def _confirmed(term: Term, variable: Term, candidates: list[ActivationKind]) -> ActivationKind | None:
     steps = list(itertools.islice(between([term], [variable]), _MOST_STEPS))
     if steps[-1] is not term or (values := _explored(steps, variable)) is None:
         return None

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ffncc.frontends.terms.activations import Activations, values_at
+from ffncc.frontends.terms.activations import ActivationMatcher, values_at
 from ffncc.frontends.terms.constants import Constant
 from ffncc.frontends.terms.language import ELEMENTWISE, NotRowwise, Term, compute
 from ffncc.frontends.terms.norms import match_norm
@@ -28,7 +28,7 @@ class Terms:
         self._made: dict[Hashable, Term] = {}
         self._numbers: dict[str, Term] = {}
         self._recognized: dict[Term, Term] = {}
-        self._activations = Activations()
+        self._activations = ActivationMatcher()
 
     def make(self, op: str, *args: Term, detail: Hashable = None, width: int | None = None) -> Term:
         """A term exactly as it is given."""
@@ -47,20 +47,20 @@ class Terms:
             self._numbers[key] = self.constant(Constant.of("", np.array(value, np.float64)))
         return self._numbers[key]
 
-    def spread(self, x: Term, width: int | None) -> Term:
+    def broadcast(self, x: Term, width: int | None) -> Term:
         """`x` as rows of `width`, if it is a constant or one number for each token."""
-        x = x.args[0] if x.op == "spread" else x
+        x = x.args[0] if x.op == "broadcast" else x
         if x.width == width and not x.is_constant:
             return x
         if width is None:
             raise NotRowwise("fills rows of unknown length")
-        return self.make("spread", x, detail=width, width=width)
+        return self.make("broadcast", x, detail=width, width=width)
 
     def apply(self, op: str, *args: Term, detail: Hashable = None) -> Term:
         """One of ELEMENTWISE, in its simplest form."""
-        if any(arg.op == "spread" for arg in args):
-            inner = (arg.args[0] if arg.op == "spread" else arg for arg in args)
-            return self.spread(self.apply(op, *inner, detail=detail), _common_width(args))
+        if any(arg.op == "broadcast" for arg in args):
+            inner = (arg.args[0] if arg.op == "broadcast" else arg for arg in args)
+            return self.broadcast(self.apply(op, *inner, detail=detail), _common_width(args))
         with np.errstate(all="ignore"):  # Constants and lookalikes may overflow.
             if all(arg.is_constant for arg in args):
                 return self.constant(self._folded(op, detail, args))
@@ -155,8 +155,8 @@ class Terms:
             first = x.detail[channels.start]
             x, channels = x.args[0], range(first, first + step * len(channels), step)
             return self.slice(x, channels)
-        if x.op == "spread" and x.args[0].width == 1:
-            return self.spread(x, len(channels))
+        if x.op == "broadcast" and x.args[0].width == 1:
+            return self.broadcast(x, len(channels))
         tight = range(channels[0], channels[-1] + (1 if channels.step > 0 else -1), channels.step)
         return self.make("slice", x, detail=tight, width=len(channels))
 
@@ -180,7 +180,7 @@ class Terms:
                 while stop < len(channels) and channels[stop] - channels[stop - 1] == step:
                     stop += 1
                 run = range(channels[start], channels[stop - 1] + (step or 1), step or 1)
-                parts.append(self.spread(self.slice(source, run), stop - start))
+                parts.append(self.broadcast(self.slice(source, run), stop - start))
                 start = stop
             if len(parts) > MAX_RUNS:
                 raise NotRowwise(f"puts a row together from over {MAX_RUNS} pieces; reorder a matrix instead")

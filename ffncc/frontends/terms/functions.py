@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from ffncc.frontends.terms import shapes
-from ffncc.frontends.terms.language import Named, NotRowwise
+from ffncc.frontends.terms.language import ActivationKind, NotRowwise
 from ffncc.frontends.terms.norms import make_norm
 from ffncc.frontends.terms.tensors import BOOL, MIXES_TOKENS, ROW, Operand, Tensor, apply, product
 from ffncc.ir import BFLOAT16, Format
@@ -27,7 +27,7 @@ SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def activation(function: str, x: Tensor) -> Tensor:
-    return apply("activation", x, detail=Named(function, None, SLOPES.get(function)))
+    return apply("activation", x, detail=ActivationKind(function, None, SLOPES.get(function)))
 
 
 def truth(x: Tensor) -> Tensor:
@@ -170,14 +170,14 @@ def _length(x: Tensor, order: float = 2) -> Tensor:
     if order == 2:
         return sqrt(_reduced("sum", x * x))
     if order == math.inf:
-        return _reduced("peak", absolute(x))
+        return _reduced("max", absolute(x))
     if not order > 0:
         raise NotRowwise(f"takes a norm of order {order}")
     return apply("power", _reduced("sum", apply("power", absolute(x), order)), 1 / order)
 
 
 def _logsumexp(x: Tensor) -> Tensor:
-    peak = _reduced("peak", x)
+    peak = _reduced("max", x)
     peak = where(absolute(peak) < math.inf, peak, 0)  # A masked row's is −inf, and −inf − −inf is NaN.
     return log(_reduced("sum", exp(x - peak))) + peak
 
@@ -185,10 +185,10 @@ def _logsumexp(x: Tensor) -> Tensor:
 _STATISTICS: dict[str, Callable[..., Tensor]] = {
     "sum": partial(_reduced, "sum"),
     "mean": partial(_reduced, "mean"),
-    "max": partial(_reduced, "peak"),
-    "min": lambda x: -_reduced("peak", -x),
-    "any": lambda x: _reduced("peak", truth(x)) > 0,
-    "all": lambda x: negation(_reduced("peak", negation(x))),
+    "max": partial(_reduced, "max"),
+    "min": lambda x: -_reduced("max", -x),
+    "any": lambda x: _reduced("max", truth(x)) > 0,
+    "all": lambda x: negation(_reduced("max", negation(x))),
     "var": _variance,
     "std": lambda x, correction=0: sqrt(_variance(x, correction)),
     "norm": _length,

@@ -20,7 +20,7 @@ class NotRowwise(UnsupportedError):
     """An operation that ffncc does not compute. The message completes a sentence about it."""
 
 
-class Named(NamedTuple):
+class ActivationKind(NamedTuple):
     """The arguments of an `Activation` node."""
 
     function: str
@@ -38,11 +38,12 @@ class Opaque:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
-    """`op` is one of `SCALARS` or of these, with the `detail` that it takes:
+    """One node of an expression over a token's row.
 
-    constant (a Constant), input (its name), opaque (an Opaque), activation (a Named), norm (kind and eps),
-    matmul (a Constant stored as (out, in)), sum, mean and peak (over a row), slice (a range), concat,
-    quantize (a Format), and spread (a width: a constant or a single number, as a row for each token).
+    `op` is one of `SCALARS` or of these, with the `detail` that it takes: constant (a Constant), input (its
+    name), opaque (an Opaque), activation (an ActivationKind), norm (kind and eps), matmul (a Constant stored
+    as (out, in)), sum, mean and max (over a row), slice (a range), concat, quantize (a Format), and
+    broadcast (a width: a constant or a single number, as a row for each token).
 
     `origin` says where it was written. `width` is the length of a row, where that is known, and `depth`
     that of the longest path to the term.

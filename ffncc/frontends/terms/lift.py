@@ -111,13 +111,13 @@ class _Lifter:
                 return n.Slice(x, term.detail.start, term.detail.stop, term.detail.step)
             case "concat", _:
                 return n.Concat(tuple(values))
-            case "sum" | "peak", [x]:
+            case "sum" | "max", [x]:
                 return n.Reduce(x, "sum" if term.op == "sum" else "max")
             case "mean", [x]:
                 return n.Pointwise("divide", (n.Reduce(x, "sum"), float(x.width)))
-            case "spread", [x]:
+            case "broadcast", [x]:
                 return n.Pointwise("multiply", (x, self._weight(_ONE, term.detail)))
-            case "spread", []:  # Every node reads a value, so this one chooses between equals.
+            case "broadcast", []:  # Every node reads a value, so this one chooses between equals.
                 row = self._weight(term.args[0].detail, term.detail)
                 return n.Pointwise("where", (n.Slice(self.first, 0, 1), row, row))
             case "add", [a, b] if a.width == b.width:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ffncc.frontends.terms.language import Named, Term
+from ffncc.frontends.terms.language import ActivationKind, Term
 from ffncc.frontends.terms.products import factors
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class _MeanSquare(NamedTuple):
 
 def _unsquared(terms: "Terms", term: Term) -> Term | None:
     if term.op == "activation" and term.detail.function == "relu2":
-        return terms.apply("activation", *term.args, detail=Named("relu"))
+        return terms.apply("activation", *term.args, detail=ActivationKind("relu"))
     return term.args[0] if term.op == "multiply" and term.args[0] is term.args[1] else None
 
 
@@ -73,7 +73,7 @@ def _without_shrinking(x: Term) -> Term:
     for rows, factor in x.pairs("multiply"):
         if factor.op == "divide" and (ceiling := factor.args[0].number) and _HUGE <= ceiling < math.inf:
             for peak, floor in factor.args[1].pairs("maximum"):
-                size = peak.args[0] if peak.op == "peak" else peak
+                size = peak.args[0] if peak.op == "max" else peak
                 if floor.number == ceiling and size is not peak and size.op == "abs" and size.args[0] is rows:
                     return rows
     return x

@@ -234,5 +234,7 @@ def padded(x: Tensor, before: int, after: int, value: float) -> Tensor:
     x.require_row(-1)
     if min(before, after) < 0:
         raise NotRowwise("pads by a negative number; use a slice")
-    left, right = ([x.holding(x.terms.spread(x.terms.number(value), n))] * bool(n) for n in (before, after))
+    left, right = (
+        [x.holding(x.terms.broadcast(x.terms.number(value), n))] * bool(n) for n in (before, after)
+    )
     return concatenate([*left, x, *right], -1)

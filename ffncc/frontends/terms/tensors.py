@@ -215,7 +215,7 @@ def broadcast(value: Operand, like: Tensor) -> Tensor:
         _broadcast_axes([like, value])
     if term.width not in (1, like.term.width):
         raise NotRowwise(f"puts a row of width {term.width} into one of width {like.term.width}")
-    return replace(like, term=like.terms.spread(term, like.term.width), memory=None)
+    return replace(like, term=like.terms.broadcast(term, like.term.width), memory=None)
 
 
 def product(x: Tensor, matrix: Constant) -> Tensor:

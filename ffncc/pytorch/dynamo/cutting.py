@@ -17,7 +17,7 @@ from ffncc.frontends.terms import ROW, Constant, NotRowwise, Opaque, Tensor, Ter
 from ffncc.frontends.terms.arguments import leaves
 from ffncc.frontends.terms.shapes import Count, concatenate
 from ffncc.frontends.terms.tensors import product
-from ffncc.frontends.tracing.torch import operators as translation
+from ffncc.frontends.tracing.torch import translate as translation
 from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
 from ffncc.pytorch import operators
 from ffncc.pytorch.dynamo.effects import BLOCK, example

@@ -112,7 +112,7 @@ def test_ordinary_code_keeps_its_meaning(function):
 
 UFUNCS = [
     ufunc
-    for name in translation._HANDLERS
+    for name in translation.HANDLERS
     if isinstance(ufunc := getattr(np, name, getattr(scipy.special, name, None)), np.ufunc)
     and not ufunc.signature
     and not name.startswith(("bitwise", "invert"))

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
 import ffncc
-from ffncc.frontends.schema import find_activation
+from ffncc.frontends.spec.schema import find_activation
 from ffncc.frontends.terms import ROW, NotRowwise, Tensor, Terms, lift
-from ffncc.frontends.tracing.torch import operators as translation
+from ffncc.frontends.tracing.torch import translate as translation
 from ffncc.ir import Input
 from ffncc.ir.reference import evaluate
 from tests.frontends.tracing.test_numpy import compiled_record

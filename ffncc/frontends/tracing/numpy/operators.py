@@ -55,7 +55,7 @@ def _extreme(name: str, a: Tensor, axis: Any = None, *, keepdims: bool = False) 
     return f.statistic(name, a, axis, keepdims)
 
 
-def _spread(
+def _dispersion(
     name: str,
     a: Tensor,
     axis: Any = None,
@@ -120,13 +120,13 @@ def _filled(a: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
     return _wide(broadcast(fill_value, a), dtype)
 
 
-_HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, Handler] = {
     **{name: elementwise(f.ELEMENTWISE[name]) for name in _SAME_NAME.split()},
     **{name: elementwise(f.ELEMENTWISE[ours]) for name, ours in _RENAMED.items()},
     **{name: partial(f.bitwise, f"logical_{ours}") for name, ours in _BITWISE.items()},
     **{name: partial(_total, name) for name in ("sum", "mean")},
     **{name: partial(_extreme, name) for name in ("max", "min", "any", "all")},
-    **{name: partial(_spread, name) for name in ("var", "std")},
+    **{name: partial(_dispersion, name) for name in ("var", "std")},
     "add.reduce": lambda a, axis=0, *rest, **named: _total("sum", a, axis, *rest, **named),
     "amax": partial(_extreme, "max"),
     "amin": partial(_extreme, "min"),
@@ -174,7 +174,7 @@ _HANDLERS: dict[str, Handler] = {
 
 def translate(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of the function or method `name`, with a `Tensor` for each array. Raises NotRowwise."""
-    if name not in _HANDLERS:
+    if name not in HANDLERS:
         raise NotRowwise(UNKNOWN)
     with declining():
-        return _HANDLERS[name](*args, **kwargs)
+        return HANDLERS[name](*args, **kwargs)

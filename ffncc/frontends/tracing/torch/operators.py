@@ -1,15 +1,8 @@
-"""Translates one PyTorch operation into terms. The functions here take PyTorch's own arguments.
+"""The table of PyTorch's operators. Each handler takes PyTorch's own arguments, and gives terms."""
 
-An operation is a function of `torch` or `operator`, a method of `torch.Tensor`, or `getattr`: what
-`__torch_function__` and an FX graph give.
-"""
-
-import functools
-import inspect
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,16 +10,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ffncc.frontends import tensors as arrays
-from ffncc.frontends.terms import Constant, NotRowwise, Tensor, shapes
+from ffncc.frontends.terms import NotRowwise, Tensor, shapes
 from ffncc.frontends.terms import functions as f
-from ffncc.frontends.terms.arguments import UNKNOWN, Handler, as_sequence, declining, elementwise
+from ffncc.frontends.terms.arguments import UNKNOWN, Handler, as_sequence, elementwise
 from ffncc.frontends.terms.tensors import MIXES_TOKENS, apply, broadcast
 
 # PyTorch's default for rms_norm, in float32 and in the types that it widens to that.
 RMS_NORM_EPS = float(np.finfo(np.float32).eps)
-_NAMESPACES = (torch, torch.Tensor, functional, torch.special, torch.linalg, torch._C._nn, operator)
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 _SAME_NAME = (
     "maximum minimum less less_equal greater greater_equal not_equal negative positive reciprocal square "
@@ -63,12 +53,7 @@ CASTS = {
 }
 
 
-def constant(name: str, tensor: torch.Tensor) -> Constant:
-    """On the CPU, it shares the tensor's memory."""
-    return Constant.of(name, arrays.Tensor.of(name, tensor).read())
-
-
-class _Cast(NamedTuple):
+class PendingCast(NamedTuple):
     """What a cast means depends on the model, so `translate` finishes it."""
 
     x: Tensor
@@ -80,19 +65,19 @@ class _Extreme(NamedTuple):
     indices: None = None  # Nothing computes with None, so code that uses them is declined.
 
 
-def _to(x: Tensor, *args: Any, dtype: Any = None, copy: bool = False, **_: Any) -> _Cast:
+def _to(x: Tensor, *args: Any, dtype: Any = None, copy: bool = False, **_: Any) -> PendingCast:
     dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), dtype)
     if any(isinstance(arg, Tensor) for arg in args):
         dtype = torch.bool if args[0].is_bool else None
     elif dtype is None and x.is_bool:
         dtype = torch.bool
-    return _Cast(shapes.copied(x) if copy else x, dtype)
+    return PendingCast(shapes.copied(x) if copy else x, dtype)
 
 
-def _type(x: Tensor, dtype: torch.dtype) -> _Cast:
+def _type(x: Tensor, dtype: torch.dtype) -> PendingCast:
     if not isinstance(dtype, torch.dtype):
         raise NotRowwise("takes a type that is no torch.dtype")
-    return _Cast(x, dtype)
+    return PendingCast(x, dtype)
 
 
 def _scaled(op: Callable[[Any, Any], Tensor], x: Any, other: Any, *, alpha: float = 1) -> Any:
@@ -218,7 +203,7 @@ def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False, *, ot
     return _Extreme(f.statistic(name, x, dim, keepdim))
 
 
-def _spread(
+def _dispersion(
     name: str,
     x: Tensor,
     dim: Any = None,
@@ -271,8 +256,8 @@ def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | N
     return shapes.padded(x, pad[0], pad[1], value or 0)
 
 
-def _filled(x: Tensor, fill_value: Any, dtype: Any = None, device: Any = None) -> _Cast:
-    return _Cast(broadcast(fill_value, x), dtype)
+def _filled(x: Tensor, fill_value: Any, dtype: Any = None, device: Any = None) -> PendingCast:
+    return PendingCast(broadcast(fill_value, x), dtype)
 
 
 def _getitem(x: Any, key: Any) -> Any:
@@ -296,15 +281,15 @@ PROPERTIES: dict[str, Handler] = {
 }
 
 # Each name stands for what every one of the namespaces has under it, and for its operators and in-place form.
-_BY_NAME: dict[str, Handler] = {
+BY_NAME: dict[str, Handler] = {
     **{name: elementwise(f.ELEMENTWISE[name]) for name in _SAME_NAME.split()},
     **{name: elementwise(f.ELEMENTWISE[ours]) for name, ours in _RENAMED.items()},
     **{name: partial(f.bitwise, f"logical_{ours}") for name, ours in _BITWISE.items()},
-    **{name: partial(_Cast, dtype=dtype) for name, dtype in CASTS.items()},
+    **{name: partial(PendingCast, dtype=dtype) for name, dtype in CASTS.items()},
     **{name: partial(_total, name) for name in ("sum", "mean", "logsumexp", "any", "all")},
     **{f"a{name}": partial(_total, name) for name in ("max", "min")},
     **{name: partial(_extreme, name) for name in ("max", "min")},
-    **{name: partial(_spread, name) for name in ("var", "std")},
+    **{name: partial(_dispersion, name) for name in ("var", "std")},
     **dict.fromkeys(
         ("cat", "concat", "concatenate"), lambda tensors, dim=0: shapes.concatenate(tensors, dim)
     ),
@@ -386,70 +371,10 @@ _BY_NAME: dict[str, Handler] = {
     "zeros_like": partial(_filled, fill_value=0),
 }
 
-
-def _reflected(handler: Handler) -> Handler:
-    return lambda a, b: handler(b, a)
-
-
-def _tables() -> tuple[dict[object, Handler], set[object]]:
-    """The handler of each operation, and those operations that write to their first argument."""
-    handlers: dict[object, Handler] = {}
-    writers: set[object] = set()
-    for name, handler in _BY_NAME.items():
-        for namespace in _NAMESPACES:
-            for spelling in (name, f"__{name}__", f"{name}_", f"__i{name}__", f"__r{name}__"):
-                if callable(op := getattr(namespace, spelling, None)):
-                    handlers.setdefault(op, _reflected(handler) if spelling == f"__r{name}__" else handler)
-                    is_writer = spelling == f"__i{name}__" or (
-                        spelling == f"{name}_" and namespace is not operator
-                    )
-                    writers |= {op} if is_writer else set()
-    del handlers[operator.concat], handlers[operator.iconcat]
-    return handlers | {
-        getattr: _getattr,
-        functional.batch_norm: _batch_norm,
-        torch.Tensor.__rtruediv__: _reflected(_slash),
-        torch.Tensor.where: lambda x, condition, other: f.where(condition, x, other),
-    }, writers
-
-
-_HANDLERS, _WRITERS = _tables()
-
-
-@functools.cache
-def _signature_with_inplace(op: Handler) -> inspect.Signature | None:
-    signature = inspect.signature(op, follow_wrapped=False) if inspect.isfunction(op) else None
-    return signature if signature and "inplace" in signature.parameters else None
-
-
-def separate_target(
-    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, list[Any], dict[str, Any]]:
-    """The argument that an operation writes to, or None, and the arguments without those that say so."""
-    named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-    args = list(args) or ([named.pop("input")] if "input" in named and op is not torch.where else [])
-    in_place = op in _WRITERS
-    if signature := _signature_with_inplace(op):
-        place = list(signature.parameters).index("inplace")
-        in_place = bool(args.pop(place) if place < len(args) else named.pop("inplace", False))
-    target = named.pop("out", None)
-    return args[0] if in_place else target, args, named
-
-
-def translate(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], own: Collection[torch.dtype]) -> Any:
-    """The result of one operation, with a `Tensor` for each tensor. Raises NotRowwise.
-
-    Of one that works in place, this is the new value; `separate_target` says where it goes. The model's
-    `own` float types stand for the real numbers, so a cast to one of them rounds nothing.
-    """
-    if op not in _HANDLERS:
-        raise NotRowwise(UNKNOWN)
-    _, args, kwargs = separate_target(op, args, kwargs)
-    with declining():
-        result = _HANDLERS[op](*args, **kwargs)
-        if not isinstance(result, _Cast):
-            return result
-        x, dtype = result
-        if dtype is None or dtype in own:
-            return replace(x, dtype=None, memory=None) if x.is_bool else x
-        return f.cast(x, np.dtype(str(dtype).removeprefix("torch.")))
+# These mean something other than their namesakes.
+BY_FUNCTION: dict[object, Handler] = {
+    getattr: _getattr,
+    functional.batch_norm: _batch_norm,
+    torch.Tensor.__rtruediv__: lambda x, other: _slash(other, x),
+    torch.Tensor.where: lambda x, condition, other: f.where(condition, x, other),
+}

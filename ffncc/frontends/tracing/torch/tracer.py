@@ -11,8 +11,9 @@ from ffncc.frontends.terms import NotRowwise, Tensor
 from ffncc.frontends.terms.arguments import mapped
 from ffncc.frontends.tracing.proxy import proxies_in
 from ffncc.frontends.tracing.term_tracer import Code, TermTracer
-from ffncc.frontends.tracing.torch.operators import CASTS, RMS_NORM_EPS, constant, separate_target, translate
+from ffncc.frontends.tracing.torch.operators import CASTS, RMS_NORM_EPS
 from ffncc.frontends.tracing.torch.proxy import TensorProxy
+from ffncc.frontends.tracing.torch.translate import constant, separate_target, translate
 from ffncc.ir import Array
 from ffncc.support.errors import InputError
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from ffncc.frontends import layout
-from ffncc.frontends.schema import Spec
-from ffncc.frontends.tensors import Region, Tensor
+from ffncc.frontends.spec import layout
+from ffncc.frontends.spec.schema import Spec
+from ffncc.frontends.tensors import LazyTensor, Region
 from ffncc.frontends.wording import blaming
 from ffncc.ir import Graph, Routing, Weight
 from ffncc.ir.block import Block, Dense, FeedForward, Mixture, Normalizer
@@ -23,7 +23,7 @@ MAX_WEIGHTS = 1 << 36  # A layer of DeepSeek-V3 has 11 billion.
 class Blueprint:
     """A block whose names and shapes are checked. `tensors` goes by the spec's names, as the graph will."""
 
-    def __init__(self, name: str, spec: Spec, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, name: str, spec: Spec, tensors: Mapping[str, LazyTensor]) -> None:
         if spec.gated is None:
             spec = spec.model_copy(update={"gated": any(matrix in tensors for matrix in layout.GATED)})
         self.name, self.spec, self.tensors = name, spec, tensors

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ffncc.frontends.blueprint import Blueprint
 from ffncc.frontends.formats import open_npz, open_safetensors
-from ffncc.frontends.random_weights import random_tensors
-from ffncc.frontends.schema import Spec
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.spec.blueprint import Blueprint
+from ffncc.frontends.spec.random_weights import random_tensors
+from ffncc.frontends.spec.schema import Spec
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.frontends.text import MAX_SPEC_BYTES, read_json, read_yaml
 from ffncc.frontends.wording import blaming
 from ffncc.support.errors import InputError
@@ -34,7 +34,7 @@ def read_spec(source: Path | Mapping[str, Any]) -> Blueprint:
         return Blueprint(name, spec, _tensors(spec, folder))
 
 
-def _tensors(spec: Spec, folder: Path) -> dict[str, Tensor]:
+def _tensors(spec: Spec, folder: Path) -> dict[str, LazyTensor]:
     weights = spec.weights
     if weights is None:
         raise InputError(f"the key weights is missing; set it to {_WEIGHT_CHOICES}")
@@ -44,7 +44,7 @@ def _tensors(spec: Spec, folder: Path) -> dict[str, Tensor]:
         if getattr(spec, key) is not None:
             raise InputError(f"{key} applies only to `weights: random`; drop it")
     if isinstance(weights, Mapping):
-        return {name: Tensor.of(str(name), values) for name, values in weights.items()}
+        return {name: LazyTensor.of(str(name), values) for name, values in weights.items()}
     if isinstance(weights, str | os.PathLike):
         path = folder / os.path.expanduser(weights)  # noqa: PTH111 (Path's raises for an unknown user)
         if path.suffix.lower() in _WEIGHT_FILES:

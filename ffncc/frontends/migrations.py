@@ -25,7 +25,7 @@ _CONSTANTS: dict[type, type] = {list: np.int64, float: np.float32, int: np.float
 
 
 @dataclass(frozen=True, eq=False)
-class _Step:
+class _Pattern:
     """An operand is a step, a piece, an input's name or a constant. An If's branches are operands too."""
 
     operator: str
@@ -33,27 +33,27 @@ class _Step:
     attributes: dict[str, Any]
     output: int = 0
 
-    def __add__(self, other: Any) -> "_Step":
+    def __add__(self, other: Any) -> "_Pattern":
         return _op("Add", self, other)
 
-    def __sub__(self, other: Any) -> "_Step":
+    def __sub__(self, other: Any) -> "_Pattern":
         return _op("Sub", self, other)
 
-    def __mul__(self, other: Any) -> "_Step":
+    def __mul__(self, other: Any) -> "_Pattern":
         return _op("Mul", self, other)
 
-    def __rsub__(self, other: Any) -> "_Step":
+    def __rsub__(self, other: Any) -> "_Pattern":
         return _op("Sub", other, self)
 
-    def __truediv__(self, other: Any) -> "_Step":
+    def __truediv__(self, other: Any) -> "_Pattern":
         return _op("Div", self, other)
 
 
-def _op(operator: str, *operands: Any, output: int = 0, **attributes: Any) -> _Step:
-    return _Step(operator, operands, attributes, output)
+def _op(operator: str, *operands: Any, output: int = 0, **attributes: Any) -> _Pattern:
+    return _Pattern(operator, operands, attributes, output)
 
 
-def match(
+def match_version1(
     model: onnx_ir.Model,
     graph: Graph,
     rank: int,
@@ -68,10 +68,10 @@ def match(
     [y] = model.graph.outputs
     _require(y.name == "y" and model.opset_imports[""] in _OPSETS and not model.functions)
     pending, pieces = [(_pattern(graph, rank, usual_activations), y)], []
-    seen: dict[_Step, onnx_ir.Value] = {}
+    seen: dict[_Pattern, onnx_ir.Value] = {}
     while pending:
         expected, value = pending.pop()
-        if isinstance(expected, _Step):
+        if isinstance(expected, _Pattern):
             if expected not in seen:
                 pending += zip(expected.operands, _operands(value, expected), strict=True)
             _require(seen.setdefault(expected, value) is value)
@@ -95,7 +95,7 @@ def _same(expected: Any, found: Any) -> bool:
     return a.dtype == b.dtype and np.array_equal(a, b)
 
 
-def _operands(value: onnx_ir.Value, step: _Step) -> list[Any]:
+def _operands(value: onnx_ir.Value, step: _Pattern) -> list[Any]:
     node = value.producer()
     if not node or (node.domain, node.op_type, value.index()) != ("", step.operator, step.output):
         raise ValueError("edited")
@@ -147,7 +147,7 @@ def _pattern(graph: Graph, rank: int, usual_activations: bool) -> Any:
     return _op("Reshape", values[graph.output], shape, allowzero=1)
 
 
-def _cast(x: Any, to: DataType = DataType.FLOAT) -> _Step:
+def _cast(x: Any, to: DataType = DataType.FLOAT) -> _Pattern:
     return _op("Cast", x, to=int(to))
 
 
@@ -169,7 +169,7 @@ def _norm(x: Any, node: n.Norm) -> Any:
         ones = np.broadcast_to(np.float32(1), node.width)
         return _op("LayerNormalization", x, *(scales or [ones]), *biases, epsilon=node.eps)
     y = x / _op("Sqrt", _op("ReduceMean", x * x, [-1]) + node.eps)
-    return reduce(_Step.__add__, biases, reduce(_Step.__mul__, scales, y))
+    return reduce(_Pattern.__add__, biases, reduce(_Pattern.__mul__, scales, y))
 
 
 class _FormulaOps:
@@ -212,21 +212,23 @@ def _activation(x: Any, node: n.Activation, usual: bool) -> Any:
     return activate(_FormulaOps(), x, node.function, node.form, node.slope)
 
 
-def _in_groups(x: Any, width: int, format: Format) -> tuple[_Step, _Step, Callable[[_Step], _Step]]:
+def _in_groups(
+    x: Any, width: int, format: Format
+) -> tuple[_Pattern, _Pattern, Callable[[_Pattern], _Pattern]]:
     """The levels, the scales, and what makes rows of levels again."""
     size = min(format.group, width)
     padding, count = -width % size, -(-width // size)
     x = _op("Reshape", _op("Pad", x, [0, 0, 0, padding]) if padding else x, [-1, count, size])
     scales = _op("ReduceMax", _op("Abs", x), [-1]) / format.levels + _op("ReduceSum", x * 0, [-1])
 
-    def join(levels: _Step) -> _Step:
+    def join(levels: _Pattern) -> _Pattern:
         rows = _op("Reshape", levels, [-1, count * size])
         return _op("Slice", rows, [0], [width], [1]) if padding else rows
 
     return x / _op("Where", _op("Greater", scales, 0), scales, 1), scales, join
 
 
-def _rounded(x: Any, width: int, format: Format) -> _Step:
+def _rounded(x: Any, width: int, format: Format) -> _Pattern:
     if format.is_integer:
         levels, scales, join = _in_groups(x, width, format)
         return join(_op("Clip", _op("Round", levels), -format.levels, format.levels) * scales)
@@ -243,7 +245,7 @@ def _group_count(node: n.MatMul) -> int:
     return node.w.scales.shape[-1] if _is_int8(node) and node.w.scales is not None else 1
 
 
-def _product(x: Any, node: n.MatMul, *expert: int) -> _Step:
+def _product(x: Any, node: n.MatMul, *expert: int) -> _Pattern:
     w, count = node.w, _group_count(node)
     if not _is_int8(node) or not w.format:
         return _op("Gemm", x, _widen(w, *expert), transB=1)
@@ -251,7 +253,7 @@ def _product(x: Any, node: n.MatMul, *expert: int) -> _Step:
     sides = (join(_op("QuantizeLinear", side, 1, np.uint8(0))) for side in (levels, _op("Neg", levels)))
     both, size = _op("Concat", *(_op("Unsqueeze", side, [0]) for side in sides), axis=0), w.format.group
 
-    def term(group: int) -> _Step:
+    def term(group: int) -> _Pattern:
         start, stop = group * size, (group + 1) * size
         rows = _op("Slice", both, [start], [stop], [2]) if count > 1 else both
         sums = _op(
@@ -261,7 +263,7 @@ def _product(x: Any, node: n.MatMul, *expert: int) -> _Step:
         scaled = difference * Piece(w, "scales", (*expert, slice(None), group))
         return scaled * _op("Gather", scales, np.int64(group), axis=1)
 
-    return _op("Squeeze", reduce(_Step.__add__, map(term, range(count))), [0])
+    return _op("Squeeze", reduce(_Pattern.__add__, map(term, range(count))), [0])
 
 
 class _Experts:
@@ -286,8 +288,8 @@ class _Experts:
         self.counts = _op("ReduceSum", _cast(matches, DataType.INT64), [1], keepdims=0)
         self.experts, self.places = (_op("Gather", _op("NonZero", matches), np.int64(i)) for i in (0, 1))
 
-    def product(self, x: Any, node: n.MatMul) -> _Step:
-        def own(expert: int) -> _Step:
+    def product(self, x: Any, node: n.MatMul) -> _Pattern:
+        def own(expert: int) -> _Pattern:
             idle = _op("Identity", np.zeros((0, node.width), np.float32))
             rows = _op("Split", x, self.counts, output=expert)
             product, busy = _product(rows, node, expert), _op("Greater", _op("Size", rows), np.int64(0))
@@ -295,7 +297,7 @@ class _Experts:
 
         return _op("Concat", *map(own, range(node.w.shape[0])), axis=0)
 
-    def combine(self, rows: Any, width: int) -> _Step:
+    def combine(self, rows: Any, width: int) -> _Pattern:
         shares = _op("GatherElements", self.scores, self.chosen, axis=1)
         shares = shares / (_op("ReduceSum", shares, [-1]) + NORMALIZE_EPS) if self.rule.normalize else shares
         shares = shares if self.rule.scale == 1 else shares * self.rule.scale

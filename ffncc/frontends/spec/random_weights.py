@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ffncc.frontends import layout
-from ffncc.frontends.schema import Spec
-from ffncc.frontends.tensors import Tensor
+from ffncc.frontends.spec import layout
+from ffncc.frontends.spec.schema import Spec
+from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir import Array
 from ffncc.ir.weights import SLAB_SIZE
 from ffncc.support.errors import InputError
@@ -16,7 +16,7 @@ from ffncc.support.errors import InputError
 VECTOR_SPREAD = 0.1
 
 
-def random_tensors(spec: Spec) -> dict[str, Tensor]:
+def random_tensors(spec: Spec) -> dict[str, LazyTensor]:
     sizes = layout.stated_sizes(spec)
     if "d_model" not in sizes:
         raise InputError("random weights need the key d_model")
@@ -42,7 +42,7 @@ def random_tensors(spec: Spec) -> dict[str, Tensor]:
         spread = shape[-1] ** -0.5 if name in (*matrices, "shared_switch") else VECTOR_SPREAD
         # A stream for each name: one weight does not change when another is added.
         seed = [spec.seed or 0, *name.encode()]
-        tensors[name] = Tensor(name, shape, dtype, partial(_normal, seed, shape, dtype, mean, spread))
+        tensors[name] = LazyTensor(name, shape, dtype, partial(_normal, seed, shape, dtype, mean, spread))
     return tensors
 
 

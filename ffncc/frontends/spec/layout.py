@@ -4,8 +4,8 @@ import reprlib
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 
-from ffncc.frontends.schema import MAX_EXPERTS, Spec
-from ffncc.frontends.tensors import MAX_WIDTH, Tensor
+from ffncc.frontends.spec.schema import MAX_EXPERTS, Spec
+from ffncc.frontends.tensors import MAX_WIDTH, LazyTensor
 from ffncc.frontends.wording import suggest
 from ffncc.support.errors import InputError, ShapeError
 
@@ -101,7 +101,7 @@ def _why_unused(spec: Spec, name: object, known: Collection[str]) -> str:
     return suggest(name, known)
 
 
-def check_shapes(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+def check_shapes(spec: Spec, tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
     """The size of each axis."""
     axes = {name: axes for name, axes in weight_axes(spec).items() if name in tensors}
     claims = {name: _claim(tensors[name], wanted) for name, wanted in axes.items()}
@@ -123,7 +123,7 @@ def check_shapes(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     return sizes
 
 
-def _claim(tensor: Tensor, axes: Axes) -> dict[str, int]:
+def _claim(tensor: LazyTensor, axes: Axes) -> dict[str, int]:
     if len(tensor.shape) != len(axes):
         raise ShapeError(f"{tensor.name} has shape {tensor.shape}; expected ({', '.join(axes)})")
     claim = dict(zip(axes, tensor.shape, strict=True))

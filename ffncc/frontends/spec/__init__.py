@@ -1,0 +1,1 @@
+"""Reads specs: their keys (`schema`), their weights (`layout`), and the graph (`blueprint`)."""
