@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ffncc.support.ort  # noqa: F401 (turns telemetry off before a test imports ONNX Runtime)
-from ffncc.tuning.watch import Watch
+from ffncc.tuning.load_monitor import LoadMonitor
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,9 +26,9 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def calm_machine(monkeypatch):
     """The other workers keep the cores busy, and the tuner would rightly record nothing."""
-    monkeypatch.setattr("ffncc.tuning.tuner.Watch", CalmWatch)
+    monkeypatch.setattr("ffncc.tuning.tuner.LoadMonitor", CalmMonitor)
 
 
-class CalmWatch(Watch):
+class CalmMonitor(LoadMonitor):
     def was_calm(self):
         return True

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ffncc.bench.contenders import OUR_FLOAT32
-from ffncc.bench.race import Contender, Entrant, race_cell
-from ffncc.bench.results import Cell, Findings, Results, Verdict
-from ffncc.bench.suite import Block
-from ffncc.bench.worker import Lane
+from ffncc.bench.race import Contender, WarmContender, race_cell
+from ffncc.bench.results import Cell, Findings, RaceResults, Verdict
+from ffncc.bench.suite import BlockSource
+from ffncc.bench.worker import ContenderWorker
 from ffncc.compiler.check import Reference
 from ffncc.compiler.roofline import Roofline
 from ffncc.ir import Array, Graph, Route
@@ -38,7 +38,10 @@ class Method:
 
 
 def race(
-    blocks: Sequence[Block], token_counts: Sequence[int], contenders: Sequence[Contender], method: Method
+    blocks: Sequence[BlockSource],
+    token_counts: Sequence[int],
+    contenders: Sequence[Contender],
+    method: Method,
 ) -> Findings:
     """The first contender is the subject. Blocks are loaded one at a time, so only one's weights are held."""
     cells: list[Cell] = []
@@ -48,7 +51,7 @@ def race(
             for cell in _cells(block, token_counts, contenders, method):
                 cells.append(cell)
                 show(len(cells), f"{block.name}: {cell.tokens} tokens")
-    results = Results(cells, {"threads": method.threads, "rounds": method.rounds}, about=_about)
+    results = RaceResults(cells, {"threads": method.threads, "rounds": method.rounds}, about=_about)
     return Findings(results.to_dict(), results.tables(), cells)
 
 
@@ -80,20 +83,20 @@ def routes(graph: Graph) -> list[Route]:
 
 
 def _cells(
-    block: Block, token_counts: Sequence[int], contenders: Sequence[Contender], method: Method
+    block: BlockSource, token_counts: Sequence[int], contenders: Sequence[Contender], method: Method
 ) -> Iterator[Cell]:
     raced, subject = block.graph(), contenders[0]
     graphs = {c.name: graph for c in contenders if (graph := c.block(raced))}
     tolerance = subject.options.get("tolerance", DEFAULT_TOLERANCE)
 
-    def load(name: str) -> Lane:
-        lane, graph = lanes[name], graphs[name]
+    def load(name: str) -> ContenderWorker:
+        worker, graph = workers[name], graphs[name]
         stack_bytes = method.stack_bytes if graph.parameters >= _LEAST_STACKED_PARAMETERS else 0
         if routes(graph):
             stack_bytes *= 2  # Experts are read in no fixed order, so more of them are still in cache.
-        options = with_sample(lane.contender.options, graph)
-        lane.load(graph, stack_bytes=stack_bytes, options=options, block=block)
-        return lane
+        options = with_sample(worker.contender.options, graph)
+        worker.load(graph, stack_bytes=stack_bytes, options=options, block=block)
+        return worker
 
     def cell(tokens: int) -> Cell:
         visits = max((_VISITS_PER_EXPERT * r.experts / r.width for r in routes(raced)), default=1)
@@ -107,14 +110,14 @@ def _cells(
             found = [reference(graph).measure(y, tolerance) for y in outputs]
             return Verdict(max(each.error for each in found), all(each.ok for each in found))
 
-        def enter(contender: Contender) -> Entrant | None:
+        def enter(contender: Contender) -> WarmContender | None:
             if not (graph := graphs.get(contender.name)):
                 return None
-            lane = loads[contender.name].result()
-            return lane.enter(method.turn_seconds, partial(judge, graph), batches, rows)
+            worker = loads[contender.name].result()
+            return worker.enter(method.turn_seconds, partial(judge, graph), batches, rows)
 
         def measure_limits() -> None:
-            roofs.append(lanes[subject.name].call("roof", tokens, method.turn_seconds))
+            roofs.append(workers[subject.name].call("roof", tokens, method.turn_seconds))
 
         found = race_cell(raced.name, tokens, contenders, enter, method.rounds, measure_limits)
         return dataclasses.replace(found, roof=Roofline.highest(roofs))
@@ -122,10 +125,12 @@ def _cells(
     with ExitStack() as cleanup:
         # The tuner takes timings, so it needs the machine to itself.
         pool = ThreadPoolExecutor(1 if subject.options.get("tune") else method.threads)
-        cleanup.callback(pool.shutdown, cancel_futures=True)  # By then the lanes are closed, so no job waits.
+        cleanup.callback(
+            pool.shutdown, cancel_futures=True
+        )  # By then the workers are closed, so no job waits.
         present = (c for c in contenders if c.name in graphs)
-        lanes = {c.name: cleanup.enter_context(Lane(c, method.threads)) for c in present}
-        loads = {name: pool.submit(load, name) for name in lanes}
+        workers = {c.name: cleanup.enter_context(ContenderWorker(c, method.threads)) for c in present}
+        loads = {name: pool.submit(load, name) for name in workers}
         loads[subject.name].result()
         wait(loads.values())
         yield from map(cell, token_counts)

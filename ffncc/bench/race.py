@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ffncc.bench.host import reason_for, wait_until_idle
-from ffncc.bench.results import Cell, Entry, Role, Verdict
+from ffncc.bench.results import Cell, Role, Timings, Verdict
+from ffncc.bench.worker_main import reason_for, wait_until_idle
 from ffncc.ir import Graph
 from ffncc.support.errors import Error, InputError
 
@@ -33,7 +33,7 @@ class Contender:
         return [replace(other, checkout=folder)] if folder else []
 
 
-class Entrant(NamedTuple):
+class WarmContender(NamedTuple):
     """A contender, warmed up. `turn` gives the seconds of each pass that it makes. `judge` comes last."""
 
     turn: Callable[[], Sequence[float]]
@@ -53,13 +53,13 @@ def race_cell(
     block: str,
     tokens: int,
     contenders: Sequence[Contender],
-    enter: Callable[[Contender], Entrant | None],
+    enter: Callable[[Contender], WarmContender | None],
     rounds: int,
     after_round: Callable[[], None] = lambda: None,
 ) -> Cell:
     """Give `rounds` turns to each contender that enters. One that fails drops out; the subject may not."""
     roles = {contender.name: contender.role for contender in contenders}
-    entrants: dict[str, Entrant] = {}
+    ready: dict[str, WarmContender] = {}
     failures: dict[str, str] = {}
 
     @contextmanager
@@ -69,7 +69,7 @@ def race_cell(
         except Exception as error:
             if roles[name] != "subject":
                 failures[name] = reason_for(error)
-                entrants.pop(name, None)
+                ready.pop(name, None)
             elif isinstance(error, Error):
                 raise type(error)(f"{block} at {tokens} tokens: {error}") from error
             else:
@@ -77,16 +77,16 @@ def race_cell(
 
     for contender in contenders:
         with attempt(contender.name):
-            if entrant := enter(contender):
-                entrants[contender.name] = entrant
+            if warm := enter(contender):
+                ready[contender.name] = warm
     wait_until_idle()
-    turns: dict[str, list[Sequence[float]]] = {name: [] for name in entrants}
+    turns: dict[str, list[Sequence[float]]] = {name: [] for name in ready}
     for number in range(rounds):
         # Each round starts with another contender, so that no slow spell keeps landing on the same one.
-        order, first = list(entrants), number % len(entrants)
+        order, first = list(ready), number % len(ready)
         for name in order[first:] + order[:first]:
             with attempt(name):
-                turns[name].append(entrants[name].turn())
+                turns[name].append(ready[name].turn())
         after_round()
-    entries = {name: Entry(turns[name], one.judge(), one.facts) for name, one in entrants.items()}
+    entries = {name: Timings(turns[name], one.judge(), one.facts) for name, one in ready.items()}
     return Cell(block, tokens, roles, entries, failures)

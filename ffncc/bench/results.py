@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class Timings:
     """`turns` has, for each round, the seconds of each pass."""
 
     turns: Sequence[Sequence[float]]
@@ -53,7 +53,7 @@ class Cell:
     block: str
     tokens: int
     roles: Mapping[str, Role]
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, Timings]
     failures: Mapping[str, str]
     roof: Roofline | None = None
 
@@ -61,7 +61,7 @@ class Cell:
         return [name for name in self.entries if self.roles[name] == role]
 
     @property
-    def ours(self) -> Entry:
+    def ours(self) -> Timings:
         return self.entries[self.named("subject")[0]]
 
     @property
@@ -73,7 +73,7 @@ class Cell:
         names = self.entries.keys() & [name] if name else self.named("rival")
         return min((self.entries[n].seconds(best) / self.ours.seconds(best) for n in names), default=None)
 
-    def paired(self, entry: Entry) -> tuple[float, float, float]:
+    def paired(self, entry: Timings) -> tuple[float, float, float]:
         """The median of an entry's ratios within each round, between its 95% bounds by the sign test."""
         ratios = sorted(median(a) / median(b) for a, b in zip(entry.turns, self.ours.turns, strict=True))
         outside = max(0, math.floor(len(ratios) / 2 - math.sqrt(len(ratios))))
@@ -112,7 +112,7 @@ class Findings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Results:
+class RaceResults:
     """Cells that have the same contenders."""
 
     cells: Sequence[Cell]
@@ -136,7 +136,7 @@ class Results:
         return data
 
     def tables(self) -> list[Table]:
-        def ratio(cell: Cell, entry: Entry) -> str:
+        def ratio(cell: Cell, entry: Timings) -> str:
             low, middle, high = cell.paired(entry)
             bounded = low < high and len(entry.turns) >= _LEAST_ROUNDS
             return f"{middle:.2f}" + f" ({low:.2f}–{high:.2f})" * bounded
@@ -150,7 +150,7 @@ class Results:
         return [*tables, self._times(best=True), self._times(best=False)]
 
     def rows(
-        self, figure: Callable[[Cell, Entry], str], more: Callable[[Cell], dict[str, str]] = lambda cell: {}
+        self, figure: Callable[[Cell, Timings], str], more: Callable[[Cell], dict[str, str]] = lambda cell: {}
     ) -> list[dict[str, str]]:
         """A row for each cell, with a column for each contender."""
         return [

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ffncc.bench.suite import Block
+from ffncc.bench.suite import BlockSource
 from ffncc.bench.variants import variant
 from ffncc.ir import Array, Graph
 from ffncc.support.machine import cache_bytes
@@ -41,7 +41,7 @@ class Setup:
     form: str = "float32"
     options: dict[str, Any] = field(default_factory=dict)
     checkout: Path | None = None
-    block: Block | None = None
+    block: BlockSource | None = None
 
     def import_ffncc(self) -> tuple[ModuleType, str]:
         """The ffncc to race, and its version. A checkout replaces this one for all later imports.

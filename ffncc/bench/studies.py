@@ -14,7 +14,7 @@ from ffncc.bench.contenders import OURS, PEERS, TRANSFORMERS, lineup
 from ffncc.bench.race import Contender
 from ffncc.bench.results import Findings
 from ffncc.bench.stopwatch import timed_compile
-from ffncc.bench.suite import SUITE, Block, shape_block
+from ffncc.bench.suite import SUITE, BlockSource, shape_block
 from ffncc.bench.table import Table
 from ffncc.bench.variants import variant
 from ffncc.bench.worker import Worker
@@ -41,16 +41,18 @@ _MIXTURE = {
 
 
 @dataclass(frozen=True)
-class Request:
+class StudyRequest:
     """Empty `blocks` or `tokens` leave the study its own."""
 
-    blocks: Sequence[Block]
+    blocks: Sequence[BlockSource]
     tokens: Sequence[int]
     settings: dict[str, Any]
     method: Method
     baseline: Path | None = None
 
-    def race(self, blocks: Sequence[Block], tokens: Sequence[int], others: Sequence[Contender]) -> Findings:
+    def race(
+        self, blocks: Sequence[BlockSource], tokens: Sequence[int], others: Sequence[Contender]
+    ) -> Findings:
         contenders = [*lineup(self.settings, (), self.baseline), *others]
         return race(self.blocks or blocks, self.tokens or tokens, contenders, self.method)
 
@@ -58,20 +60,20 @@ class Request:
         return Contender(name, OURS, options=self.settings | {"tune": 0}, **changes)
 
 
-def threads(request: Request) -> Findings:
+def threads(request: StudyRequest) -> Findings:
     """The gain of all the threads over one."""
     return request.race(list(map(shape_block, SUITE)), [1024], [request.ours("ffncc-1-thread", threads=1)])
 
 
-def overhead(request: Request) -> Findings:
+def overhead(request: StudyRequest) -> Findings:
     """The cost of a call, on a block too small for its arithmetic to matter."""
     return request.race([shape_block("relu:8x16")], [1], [PEERS["ort"]])
 
 
-def experts(request: Request) -> Findings:
+def experts(request: StudyRequest) -> Findings:
     """A mixture against transformers, and against a dense block as wide as one token's experts together."""
     dense = request.ours("ffncc-dense", role="shown", block=_dense_equal)
-    return request.race([Block("64-experts", _MIXTURE)], [1, 128, 1024], [*TRANSFORMERS, dense])
+    return request.race([BlockSource("64-experts", _MIXTURE)], [1, 128, 1024], [*TRANSFORMERS, dense])
 
 
 def _dense_equal(graph: Graph) -> Graph:
@@ -80,13 +82,13 @@ def _dense_equal(graph: Graph) -> Graph:
     down = [matmul for matmul in graph.matmuls if matmul.route][-1]
     assert down.route
     sizes = {"d_model": graph.d_model, "d_ff": down.x.width * down.route.width, "dtype": down.w.storage}
-    return Block("dense", _MIXTURE | sizes | {"experts": None}).graph()
+    return BlockSource("dense", _MIXTURE | sizes | {"experts": None}).graph()
 
 
-def memory(request: Request) -> Findings:
+def memory(request: StudyRequest) -> Findings:
     """A process's peak memory as it loads, compiles, runs and exports a block."""
     rows = []
-    for block in request.blocks or [Block("gpt-3", _GPT3)]:
+    for block in request.blocks or [BlockSource("gpt-3", _GPT3)]:
         with tempfile.TemporaryDirectory() as folder, Worker(request.method.threads) as worker:
             rows += worker.evaluate(_peaks, block, request.settings, Path(folder, "block.onnx"))
     figures = [
@@ -97,7 +99,7 @@ def memory(request: Request) -> Findings:
     return Findings({"steps": rows}, [Table.of("Peak memory so far", figures)])
 
 
-def _peaks(block: Block, settings: dict[str, Any], path: Path) -> list[dict[str, Any]]:
+def _peaks(block: BlockSource, settings: dict[str, Any], path: Path) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
 
     def step(name: str, work: Callable[[], Any]) -> Any:
@@ -116,7 +118,7 @@ def _peaks(block: Block, settings: dict[str, Any], path: Path) -> list[dict[str,
     return [{"block": graph.name, **row, "times_weights": row["peak_bytes"] / weights} for row in rows]
 
 
-def compile_times(request: Request) -> Findings:
+def compile_times(request: StudyRequest) -> Findings:
     """New processes with an empty cache and then a warm one. Imports count; making the weights does not."""
     runs, figures = [], []
     for block in request.blocks or [shape_block("bert")]:

@@ -21,7 +21,7 @@ TOKENS = (1, 8, 128, 1024)
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class BlockSource:
     """What `ffncc.load` takes, so that another process or another checkout can make the same block."""
 
     name: str
@@ -60,5 +60,5 @@ def shape_spec(shape: str) -> dict[str, object]:
     }
 
 
-def shape_block(shape: str) -> Block:
-    return Block(shape, shape_spec(shape))
+def shape_block(shape: str) -> BlockSource:
+    return BlockSource(shape, shape_spec(shape))

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ffncc.bench.contenders import INT8_TOLERANCE
-from ffncc.bench.race import Contender, Entrant, pick, race_cell
-from ffncc.bench.results import Cell, Entry, Findings, Results, Verdict
+from ffncc.bench.race import Contender, WarmContender, pick, race_cell
+from ffncc.bench.results import Cell, Findings, RaceResults, Timings, Verdict
 from ffncc.bench.table import Table
-from ffncc.bench.worker import Lane
+from ffncc.bench.worker import ContenderWorker
 from ffncc.compiler.check import token_errors
 from ffncc.hosts import quality
 from ffncc.hosts.budget import HOST_ROUNDING
@@ -30,15 +30,15 @@ _TURN_SECONDS = 0.5
 
 # A runner's work is a `Workload`; or, for those in `whole_onnx`, an `Export`. Its `warm_up` takes the inputs.
 _TORCH, _ONNX = "ffncc.bench.whole_models", "ffncc.bench.whole_onnx"
-_IN_PYTORCH = Contender("ffncc", f"{_TORCH}:Accelerated", "subject")
-_IN_ONNX_RUNTIME = Contender("ffncc-onnx", f"{_ONNX}:Accelerated", "shown", fresh_cache=True)
+_IN_PYTORCH = Contender("ffncc", f"{_TORCH}:AcceleratedModule", "subject")
+_IN_ONNX_RUNTIME = Contender("ffncc-onnx", f"{_ONNX}:AcceleratedSession", "shown", fresh_cache=True)
 # It starts from the plan that the subject saved, and then goes through torch.compile.
-_JOINED = Contender("ffncc-compiled", f"{_TORCH}:Joined", "shown")
+_UNDER_DYNAMO = Contender("ffncc-compiled", f"{_TORCH}:AcceleratedAndCompiled", "shown")
 _LLAMA_CPP = Contender("llama.cpp", "ffncc.bench.peers.llama_cpp:LlamaCpp", "shown")
 _EAGER = Contender("torch", f"{_TORCH}:Eager")
 _FLOAT32 = (
     _EAGER,
-    Contender("torch-compile", f"{_TORCH}:Compiled"),
+    Contender("torch-compile", f"{_TORCH}:TorchCompiled"),
     Contender("ort", f"{_ONNX}:OnnxRuntime"),
     Contender("ort-optimized", f"{_ONNX}:OnnxRuntime", form="optimized"),
     Contender("openvino", f"{_ONNX}:OpenVino"),
@@ -75,15 +75,15 @@ def race(
     for source in sources:
         with tempfile.TemporaryDirectory() as cache:
             ours = dataclasses.replace(_IN_PYTORCH, options=settings, environment={"FFNCC_CACHE_DIR": cache})
-            joined = dataclasses.replace(_JOINED, options=settings, environment=ours.environment)
-            contenders = [ours, joined, dataclasses.replace(_IN_ONNX_RUNTIME, options=settings)]
+            under_dynamo = dataclasses.replace(_UNDER_DYNAMO, options=settings, environment=ours.environment)
+            contenders = [ours, under_dynamo, dataclasses.replace(_IN_ONNX_RUNTIME, options=settings)]
             contenders += [*ours.in_checkout(baseline), *peers]
-            with Lane(ours, threads) as first:
+            with ContenderWorker(ours, threads) as first:
                 first.load(Workload(source))
                 cold = first.call("describe")
             encoders = [each for each in contenders if each.name != _LLAMA_CPP.name]
-            with _Heat(Workload(source), encoders, threads, tolerance) as heat:
-                cells = [heat.cell(tokens, rounds) for tokens in token_counts or _TOKENS]
+            with _ModelRace(Workload(source), encoders, threads, tolerance) as model:
+                cells = [model.cell(tokens, rounds) for tokens in token_counts or _TOKENS]
             forward += cells
             races += [
                 _described(cell, False) | {"cold": None if place else cold}
@@ -91,15 +91,17 @@ def race(
             ]
             start_ups += _start_ups(cells[0], cold)
             if cold["can_generate"]:
-                with _Heat(Workload(source, _GENERATED_TOKENS, True), contenders, threads, tolerance) as heat:
-                    generated.append(heat.cell(_GENERATED_TOKENS, rounds))
+                with _ModelRace(
+                    Workload(source, _GENERATED_TOKENS, True), contenders, threads, tolerance
+                ) as model:
+                    generated.append(model.cell(_GENERATED_TOKENS, rounds))
                 races.append(_described(generated[-1], True) | {"cold": None})
-    results = Results(forward, {"threads": threads, "rounds": rounds}, "a forward pass", "torch", _input)
-    in_onnx_runtime = Results(
+    results = RaceResults(forward, {"threads": threads, "rounds": rounds}, "a forward pass", "torch", _input)
+    in_onnx_runtime = RaceResults(
         [_in_onnx_runtime(cell) for cell in forward if _IN_ONNX_RUNTIME.name in cell.entries], {}
     )
     tables = [Table.of("ffncc.accelerate: its time, and resident memory", start_ups), *results.tables()]
-    tables += [_generation(Results(generated, {}))] if generated else []
+    tables += [_generation(RaceResults(generated, {}))] if generated else []
     tables.append(_standings(results, in_onnx_runtime, tolerance))
     data: dict[str, Any] = {"model": ", ".join(sources), "options": settings, "races": races}
     data["onnx_ratio"] = in_onnx_runtime.summary()
@@ -114,7 +116,7 @@ def _peers(settings: dict[str, Any], names: Sequence[str] | None) -> list[Conten
     return [peer if peer in rivals else dataclasses.replace(peer, role="shown") for peer in chosen]
 
 
-class _Heat(ExitStack):
+class _ModelRace(ExitStack):
     """One model's contenders, each loaded once for all of its cells."""
 
     def __init__(
@@ -123,49 +125,49 @@ class _Heat(ExitStack):
         super().__init__()
         self.workload, self.contenders, self.threads = workload, contenders, threads
         self.limit = max(tolerance, HOST_ROUNDING)
-        self._lanes: dict[str, Lane] = {}
+        self._workers: dict[str, ContenderWorker] = {}
 
-    def _lane(self, contender: Contender) -> Lane:
+    def _worker(self, contender: Contender) -> ContenderWorker:
         if self.workload.generates and contender.name in _FOR_ONE_SHAPE:
             raise UnsupportedError("it is prepared for whole sequences, and not for decoding")
-        if contender.name not in self._lanes:
-            lane = self.enter_context(Lane(contender, self.threads))
-            lane.load(self._export if contender.runner.startswith(_ONNX) else self.workload)
-            self._lanes[contender.name] = lane
-        return self._lanes[contender.name]
+        if contender.name not in self._workers:
+            worker = self.enter_context(ContenderWorker(contender, self.threads))
+            worker.load(self._export if contender.runner.startswith(_ONNX) else self.workload)
+            self._workers[contender.name] = worker
+        return self._workers[contender.name]
 
     @cached_property
     def _export(self) -> object:
-        return self._lane(_EAGER).call("export", Path(self.enter_context(tempfile.TemporaryDirectory())))
+        return self._worker(_EAGER).call("export", Path(self.enter_context(tempfile.TemporaryDirectory())))
 
     def cell(self, tokens: int, rounds: int) -> Cell:
-        feeds = self._lane(_EAGER).call("feeds", _PROMPT_TOKENS if self.workload.generates else tokens)
-        expected, _ = self._lane(_EAGER).call("warm_up", feeds)
+        feeds = self._worker(_EAGER).call("feeds", _PROMPT_TOKENS if self.workload.generates else tokens)
+        expected, _ = self._worker(_EAGER).call("warm_up", feeds)
 
-        def enter(contender: Contender) -> Entrant:
+        def enter(contender: Contender) -> WarmContender:
             limit = self.limit if contender.name.startswith("ffncc") else None
             judge = (
                 partial(_same_start, expected)
                 if self.workload.generates
                 else partial(_error, expected, limit)
             )
-            entrant = self._lane(contender).enter(_TURN_SECONDS, judge, feeds)
+            warm = self._worker(contender).enter(_TURN_SECONDS, judge, feeds)
             if not self.workload.generates:
-                return entrant
-            return entrant._replace(facts={**entrant.facts, **self._divergence(self._lane(contender))})
+                return warm
+            return warm._replace(facts={**warm.facts, **self._divergence(self._worker(contender))})
 
         return race_cell(self.workload.source, tokens, self.contenders, enter, rounds)
 
     @cached_property
     def _judged(self) -> tuple[Array, Array]:
         """A text from outside the sample, and eager PyTorch's predictions along it."""
-        ids = self._lane(_EAGER).call("feeds", _JUDGED_TOKENS)["input_ids"]
-        return ids, self._lane(_EAGER).call("next_words", ids)
+        ids = self._worker(_EAGER).call("feeds", _JUDGED_TOKENS)["input_ids"]
+        return ids, self._worker(_EAGER).call("next_words", ids)
 
-    def _divergence(self, lane: Lane) -> dict[str, float | None]:
+    def _divergence(self, worker: ContenderWorker) -> dict[str, float | None]:
         """Of its predictions from eager PyTorch's."""
         ids, expected = self._judged
-        found = lane.call("next_words", ids)
+        found = worker.call("next_words", ids)
         measured = quality.judge(*(quality.Results("logits", [rows], [rows]) for rows in (found, expected)))
         return {"kl": measured.kl, "top1": measured.top1}
 
@@ -181,7 +183,7 @@ def _same_start(expected: Array, output: Array) -> Verdict:
     return Verdict(1 - float(np.cumprod(output == expected).mean()))
 
 
-def _same_tokens(cell: Cell, entry: Entry) -> int:
+def _same_tokens(cell: Cell, entry: Timings) -> int:
     return round(cell.tokens * (1 - entry.verdict.error))
 
 
@@ -204,11 +206,11 @@ def _in_onnx_runtime(cell: Cell) -> Cell:
     )
 
 
-def _standings(in_pytorch: Results, in_onnx_runtime: Results, tolerance: float) -> Table:
+def _standings(in_pytorch: RaceResults, in_onnx_runtime: RaceResults, tolerance: float) -> Table:
     routes = {
         "ONNX Runtime": _IN_ONNX_RUNTIME.name,
         "PyTorch": _IN_PYTORCH.name,
-        "torch.compile": _JOINED.name,
+        "torch.compile": _UNDER_DYNAMO.name,
     }
     rows = []
     for cell in in_pytorch.cells:
@@ -227,11 +229,11 @@ def _standings(in_pytorch: Results, in_onnx_runtime: Results, tolerance: float) 
     return Table.of(f"Against the fastest rival, at a tolerance of {tolerance:g}", rows, notes)
 
 
-def _time_and_error(entry: Entry) -> str:
+def _time_and_error(entry: Timings) -> str:
     return f"{format_seconds(entry.seconds())}, {entry.verdict.error:.1e}"
 
 
-def _generation(results: Results) -> Table:
+def _generation(results: RaceResults) -> Table:
     rows = [
         {"model": cell.block, "contender": name, "tokens/s": f"{cell.tokens / entry.seconds():.1f}"}
         | {"speed": f"{cell.entries[_EAGER.name].seconds() / entry.seconds():.2f}×"}
@@ -245,7 +247,7 @@ def _generation(results: Results) -> Table:
 
 def _start_ups(cell: Cell, cold: dict[str, Any]) -> list[dict[str, str]]:
     starts = [("cold", "PyTorch", cold), ("warm", "PyTorch", cell.ours.facts)]
-    if entry := cell.entries.get(_JOINED.name):
+    if entry := cell.entries.get(_UNDER_DYNAMO.name):
         starts.append(("a saved plan", "PyTorch", entry.facts))
     if entry := cell.entries.get(_IN_ONNX_RUNTIME.name):
         starts.append(("cold", "ONNX Runtime", entry.facts))

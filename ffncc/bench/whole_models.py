@@ -12,10 +12,10 @@ import transformers
 
 from ffncc import cache
 from ffncc.bench import whole_text
-from ffncc.bench.host import resident_bytes
 from ffncc.bench.stack import Setup
 from ffncc.bench.whole import Workload
 from ffncc.bench.whole_onnx import AXES, Export, Feeds
+from ffncc.bench.worker_main import resident_bytes
 from ffncc.ir import Array
 from ffncc.support.errors import InputError, UnsupportedError
 from ffncc.support.options import DEFAULT_TOLERANCE
@@ -145,7 +145,7 @@ def _shape(tokens: int) -> tuple[int, int]:
     return -(-tokens // _LONGEST), min(tokens, _LONGEST)
 
 
-class Compiled(Eager):
+class TorchCompiled(Eager):
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         self.plain = self.module
@@ -158,7 +158,7 @@ class Compiled(Eager):
         return super().warm_up(feeds)
 
 
-class Accelerated(Eager):
+class AcceleratedModule(Eager):
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         self.ffncc, self.facts["version"] = setup.import_ffncc()
@@ -182,7 +182,7 @@ class Accelerated(Eager):
                 self.ffncc.save_plan(self.model, self.plan)
 
 
-class Joined(Accelerated):
+class AcceleratedAndCompiled(AcceleratedModule):
     def accelerate(self, options: dict[str, Any]) -> None:
         self.ffncc.accelerate(self.model, plan=self.plan)
 

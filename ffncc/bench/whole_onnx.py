@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ffncc.bench.host import resident_bytes
 from ffncc.bench.stack import Setup
+from ffncc.bench.worker_main import resident_bytes
 from ffncc.ir import Array
 from ffncc.support.options import DEFAULT_TOLERANCE
 
@@ -26,7 +26,7 @@ class Export:
     sample: Feeds
 
 
-class Accelerated:
+class AcceleratedSession:
     """One session serves every shape."""
 
     def __init__(self, export: Export, setup: Setup) -> None:

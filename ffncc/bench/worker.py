@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ffncc.bench import host
-from ffncc.bench.race import Contender, Entrant
+from ffncc.bench import worker_main
+from ffncc.bench.race import Contender, WarmContender
 from ffncc.bench.results import Verdict
 from ffncc.bench.stack import Setup
 from ffncc.support.errors import AccuracyError, Error
@@ -27,7 +27,7 @@ class Worker(ExitStack):
             variables["FFNCC_CACHE_DIR"] = self.enter_context(tempfile.TemporaryDirectory())
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", host.__name__],
+            [sys.executable, "-P", "-m", worker_main.__name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -66,7 +66,7 @@ class Worker(ExitStack):
             self._process.kill()
 
 
-class Lane(Worker):
+class ContenderWorker(Worker):
     """A worker that holds one contender's runner.
 
     A runner is made from its work and a `Setup`. Its `warm_up` gives an output to judge, and facts for the
@@ -82,10 +82,10 @@ class Lane(Worker):
         setup = Setup(self.threads, form=held.form, options=held.options, checkout=held.checkout)
         self._ask("load", held.runner, work, dataclasses.replace(setup, **more))
 
-    def enter(self, turn_seconds: float, judge: Callable[[Any], Verdict], *inputs: object) -> Entrant:
+    def enter(self, turn_seconds: float, judge: Callable[[Any], Verdict], *inputs: object) -> WarmContender:
         output, facts = self.call("warm_up", *inputs)
 
         def turn() -> list[float]:
             return [seconds / facts.get("calls", 1) for seconds in self._ask("turn", turn_seconds)]
 
-        return Entrant(turn, lambda: judge(output), facts)
+        return WarmContender(turn, lambda: judge(output), facts)

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from ffncc.cli.arguments import BAD_INPUT, CHECK_FAILED
 from ffncc.support.errors import AccuracyError, Error, needing_memory
 from ffncc.support.inputs import one_command
 from ffncc.support.text import printable
 from ffncc.support.version import __version__
 
 VERBS = ("accelerate", "list", "compile", "run", "verify", "explain", "export", "bench", "cache")
-CHECK_FAILED, BAD_INPUT = 1, 2
 
 
 def _show_version(wanted: bool) -> None:

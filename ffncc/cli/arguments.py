@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ffncc.ir import Array, Graph
     from ffncc.runtime.report import Report
 
+CHECK_FAILED, BAD_INPUT = 1, 2  # exit statuses
+
 Source = Annotated[
     str,
     typer.Argument(

@@ -61,8 +61,8 @@ def command(
     from ffncc.bench.chart import of_cells
     from ffncc.bench.contenders import lineup
     from ffncc.bench.stack import default_stack_bytes
-    from ffncc.bench.studies import STUDIES, Request
-    from ffncc.bench.suite import SUITE, TOKENS, Block, shape_block
+    from ffncc.bench.studies import STUDIES, StudyRequest
+    from ffncc.bench.suite import SUITE, TOKENS, BlockSource, shape_block
     from ffncc.support.machine import allowed_threads
 
     settings: dict[str, Any] = {
@@ -98,7 +98,7 @@ def command(
     names = None if peers is None else [name for name in _items(peers.lower()) if name != "none"]
     chosen = list(map(shape_block, _items(shapes) if shapes else SUITE if suite else ()))
     if source:
-        chosen = [Block(source, source, {"layer": layer, "stack": stack, "revision": revision})]
+        chosen = [BlockSource(source, source, {"layer": layer, "stack": stack, "revision": revision})]
     stack_bytes = default_stack_bytes() if stack_mb is None else stack_mb << 20
     method = blocks.Method(threads or allowed_threads(), stack_bytes, rounds)
     checkout = _checkout(baseline) if baseline else None
@@ -109,7 +109,7 @@ def command(
     elif study:
         if study not in STUDIES:
             raise InputError(f"study is {study!r}; set it to one of: {', '.join(STUDIES)}")
-        found = STUDIES[study](Request(chosen, counts, settings, method, checkout))
+        found = STUDIES[study](StudyRequest(chosen, counts, settings, method, checkout))
     elif chosen:
         planned_for = {"tokens": counts[0]} if len(counts) == 1 else {}
         found = blocks.race(chosen, counts or TOKENS, lineup(settings | planned_for, names, checkout), method)

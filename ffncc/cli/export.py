@@ -11,7 +11,7 @@ from ffncc.cli.request import Request, takes_request
 from ffncc.support.errors import InputError
 
 
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     ONNX = "onnx"
     C = "c"
 
@@ -22,7 +22,7 @@ def command(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The .onnx file, or the C library's folder.")
     ],
-    format: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.ONNX,
+    format: Annotated[ExportFormat, typer.Option("--format", case_sensitive=False)] = ExportFormat.ONNX,
     rank: Annotated[
         int | None, typer.Option("--rank", help="ONNX: 3 for (batch, sequence, d), the default, or 2.")
     ] = None,
@@ -31,16 +31,16 @@ def command(
     json: Json = False,
 ) -> None:
     """Write a checked block as an ONNX model or as a C library."""
-    by_format: dict[Format, dict[str, Any]] = {
-        Format.ONNX: {"rank": rank},
-        Format.C: {"name": name, "also": also or None},
+    by_format: dict[ExportFormat, dict[str, Any]] = {
+        ExportFormat.ONNX: {"rank": rank},
+        ExportFormat.C: {"name": name, "also": also or None},
     }
     given = {kind: {k: v for k, v in own.items() if v is not None} for kind, own in by_format.items()}
     extras = given.pop(format)
     for kind, stray in given.items():
         if stray:
             raise InputError(f"--{next(iter(stray))} goes with --format {kind}")
-    if format is Format.C:
+    if format is ExportFormat.C:
         from ffncc.compiler.built import compile
 
         compiled = compile(request.graph, **request.settings())

@@ -2,8 +2,7 @@
 
 import typer
 
-from ffncc.cli import BAD_INPUT, CHECK_FAILED
-from ffncc.cli.arguments import Input, Json, Residual, print_json, read_input
+from ffncc.cli.arguments import BAD_INPUT, CHECK_FAILED, Input, Json, Residual, print_json, read_input
 from ffncc.cli.request import Request, takes_request
 
 

@@ -10,12 +10,11 @@ import numpy as np
 from markupsafe import Markup
 
 from ffncc.backend import Tunable
-from ffncc.bench import chart
 from ffncc.compiler.build import build, build_checked
 from ffncc.compiler.built import Built
 from ffncc.compiler.check import Reference
 from ffncc.compiler.planner import Plan
-from ffncc.explain import charts, drawing, memories
+from ffncc.explain import charts, drawing, memories, roofline
 from ffncc.ir import Activation, Graph
 from ffncc.ir.activations import FORMS
 from ffncc.passes.gelu import AMPLIFICATION, forms_of
@@ -112,4 +111,4 @@ def _plans(report: Report) -> _Choice:
 
 def _roofline(block: Built) -> Markup | None:
     is_local = block.kernel.runs_here and not block.options.remote and block.options.target != "cuda"
-    return chart.of_block(block) if is_local and isinstance(block.kernel, Tunable) else None
+    return roofline.of_block(block) if is_local and isinstance(block.kernel, Tunable) else None

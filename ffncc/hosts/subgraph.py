@@ -13,7 +13,7 @@ from ffncc.support.options import Options
 
 Rows = dict[str, Array]  # by the name of each input
 
-# A part is planned on so many of its tokens, among them the largest. The model is measured on all.
+# A subgraph is planned on so many of its tokens, among them the largest. The model is measured on all.
 _TOKENS, _LARGEST = 256, 6
 
 
@@ -22,7 +22,7 @@ class Subgraph:
     """`graph` may be a view of the host's memory, which no kernel keeps. It is built inside `scope`."""
 
     graph: Graph
-    options: Options  # the whole model's, with the target of this part's device
+    options: Options  # the whole model's, with the target of this subgraph's device
     scope: Callable[[], AbstractContextManager[object]] = nullcontext
     decodes: bool = True  # whether the model may ever run on one token at a time
     tokens: int = 0  # how many it has met

@@ -22,16 +22,16 @@ def tune_shapes(
     `dtypes` name the 16-bit programs that serve the model's own tensors, on a GPU.
     """
     shapes = defaultdict(list)
-    for part, compiled in blocks.items():
+    for subgraph, compiled in blocks.items():
         if isinstance(compiled.kernel, Tunable):
-            shapes[_program(compiled, dtypes.get(part)).tuning_key].append(part)
+            shapes[_program(compiled, dtypes.get(subgraph)).tuning_key].append(subgraph)
         else:
             _amend(compiled, notes=[*compiled.report.notes, "tune has no effect on this kernel"])
-    for parts in shapes.values():
+    for subgraphs in shapes.values():
         tuning = None
-        for part in parts:
-            compiled, reference = blocks[part], reference_for(part.graph, part.rows())
-            dtype, ports, name = dtypes.get(part), part.graph.ports, part.graph.name
+        for subgraph in subgraphs:
+            compiled, reference = blocks[subgraph], reference_for(subgraph.graph, subgraph.rows())
+            dtype, ports, name = dtypes.get(subgraph), subgraph.graph.ports, subgraph.graph.name
             kernel = _program(compiled, dtype)
             options = dataclasses.replace(compiled.options, tune=seconds / len(shapes))
             narrow = narrow_probes(reference, dtype) if dtype else None

@@ -16,7 +16,7 @@ from ffncc.pytorch.sites import Site
 from ffncc.runtime.compiled import Compiled
 from ffncc.runtime.narrow import NarrowProbes, relative_errors
 from ffncc.support.arrays import Array, side_by_side
-from ffncc.tuning.duel import Duel
+from ffncc.tuning.paired_times import PairedTimes
 
 # Unless `tokens` is given, a block must serve decoding, a short prompt and a batch.
 DEFAULT_TOKENS = (1, 128, 2048)
@@ -70,15 +70,15 @@ def _if_not_faster(site: Site, runner: Runner, counts: tuple[int, ...]) -> str |
         timers = [partial(seconds, partial(run, inputs), site.device) for run in (own.run, runner.attempt)]
         for timer in timers:
             timer()
-        duel = Duel()
-        while not (duel.won or duel.lost):
-            order = -1 if len(duel.pairs) % 2 else 1
+        paired = PairedTimes()
+        while not (paired.won or paired.lost):
+            order = -1 if len(paired.pairs) % 2 else 1
             theirs, ours = [timer() for timer in timers[::order]][::order]
-            duel.pairs.append((theirs, ours))
-        if duel.speedup < 1:
-            figure = f"{1 / duel.speedup:.2f} times as long at {count} tokens"
+            paired.pairs.append((theirs, ours))
+        if paired.speedup < 1:
+            figure = f"{1 / paired.speedup:.2f} times as long at {count} tokens"
             return f"its own code is faster on this GPU: ours takes {figure}"
-        has_won |= duel.won
+        has_won |= paired.won
     return None if has_won else "its own code is as fast on this GPU"
 
 

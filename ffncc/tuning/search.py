@@ -8,12 +8,12 @@ from statistics import median
 
 from ffncc.backend import Schedule, Searchable, Tunable
 from ffncc.support.errors import UnsupportedError
-from ffncc.tuning.duel import MAX_PAIRS, Duel
+from ffncc.tuning.load_monitor import LoadMonitor
+from ffncc.tuning.paired_times import MAX_PAIRS, PairedTimes
 from ffncc.tuning.result import RangeResult
-from ffncc.tuning.watch import Watch
 
 _RANDOM_DRAWS = 200  # When so many draws find nothing new, the space is as good as exhausted.
-_LEAST_CONFIRMING_PAIRS = 5  # Fewer say too little to overrule the duels.
+_LEAST_CONFIRMING_PAIRS = 5  # Fewer say too little to overrule the trials.
 _BUILT_AHEAD = 4  # candidates
 _DRIFT = 2  # An incumbent this much slower than it has been shows a disturbance, on any device.
 _FEWER_PAIRS, _LEAST_AT_FEWER = 9, 0.985
@@ -24,7 +24,7 @@ class Instruments:
     check: Callable[[int], bool]
     timer: Callable[[int], float]
     clock: Callable[[], float]
-    watch: Watch | None = None
+    monitor: LoadMonitor | None = None
 
 
 class RangeSearch:
@@ -78,12 +78,12 @@ class RangeSearch:
 
     def confirm(self, deadline: float) -> None:
         """Race the winner against the first schedule afresh, since wins picked from many are flattered."""
-        duel = self._duel(
-            self.first, self.best, deadline, lambda duel: duel.won or len(duel.pairs) >= MAX_PAIRS
+        paired = self._compare(
+            self.first, self.best, deadline, lambda paired: paired.won or len(paired.pairs) >= MAX_PAIRS
         )
-        if duel and len(duel.pairs) >= _LEAST_CONFIRMING_PAIRS:
-            self.best, self.speedup = (self.best, duel.speedup) if duel.held else (self.first, 1.0)
-            self.best_times = [pair[duel.held] for pair in duel.pairs]
+        if paired and len(paired.pairs) >= _LEAST_CONFIRMING_PAIRS:
+            self.best, self.speedup = (self.best, paired.speedup) if paired.held else (self.first, 1.0)
+            self.best_times = [pair[paired.held] for pair in paired.pairs]
 
     def result(self) -> RangeResult:
         if not self.is_trusted:
@@ -122,9 +122,9 @@ class RangeSearch:
         """Every change of one knob, smallest steps first."""
         moves = []
         for knob, values in self.choices.items():
-            ladder = sorted({*values, self.best[knob]})
-            here = ladder.index(self.best[knob])
-            moves += [(abs(place - here), knob, value) for place, value in enumerate(ladder)]
+            ordered = sorted({*values, self.best[knob]})
+            here = ordered.index(self.best[knob])
+            moves += [(abs(place - here), knob, value) for place, value in enumerate(ordered)]
         return [{knob: value} for _, knob, value in sorted(moves, key=lambda move: move[0])]
 
     def _admit(self, candidate: dict[str, int]) -> bool:
@@ -139,48 +139,48 @@ class RangeSearch:
 
     def _challenge(self, candidate: dict[str, int], deadline: float) -> bool:
         """False if the trial was thrown away."""
-        duel = self._duel(self.best, candidate, deadline, lambda duel: duel.won or duel.lost)
-        incumbent = [seconds for seconds, _ in duel.pairs] if duel else []
-        if duel is None or (
+        paired = self._compare(self.best, candidate, deadline, lambda paired: paired.won or paired.lost)
+        incumbent = [seconds for seconds, _ in paired.pairs] if paired else []
+        if paired is None or (
             incumbent and self.best_times and min(incumbent) > _DRIFT * median(self.best_times)
         ):
             self.disturbed += 1
             return False
         self.tried += 1
         self.best_times += incumbent
-        if duel.won and self._serves_fewer(candidate, deadline):
-            self.best, self.speedup = candidate, self.speedup * duel.speedup
-            self.best_times = [challenger for _, challenger in duel.pairs]
+        if paired.won and self._serves_fewer(candidate, deadline):
+            self.best, self.speedup = candidate, self.speedup * paired.speedup
+            self.best_times = [challenger for _, challenger in paired.pairs]
         return True
 
     def _serves_fewer(self, candidate: Schedule, deadline: float) -> bool:
         if not self.fewer:
             return True
         cost = self.pair_cost
-        duel = self._duel(
-            self.first, candidate, deadline, lambda duel: len(duel.pairs) >= _FEWER_PAIRS, self.fewer
+        paired = self._compare(
+            self.first, candidate, deadline, lambda paired: len(paired.pairs) >= _FEWER_PAIRS, self.fewer
         )
         self.pair_cost = cost
-        return bool(duel and duel.pairs and duel.speedup >= _LEAST_AT_FEWER)
+        return bool(paired and paired.pairs and paired.speedup >= _LEAST_AT_FEWER)
 
-    def _duel(
+    def _compare(
         self,
         incumbent: Schedule,
         challenger: Schedule,
         deadline: float,
-        is_over: Callable[[Duel], bool],
+        is_over: Callable[[PairedTimes], bool],
         tokens: int = 0,
-    ) -> Duel | None:
+    ) -> PairedTimes | None:
         """None if the machine was disturbed. The order alternates, so that going first favours neither."""
-        duel, clock, watch = Duel(), self.instruments.clock, self.instruments.watch
-        if watch:
-            watch.begin()
-        while not is_over(duel) and (start := clock()) + self.pair_cost < deadline:
-            order, times = -1 if len(duel.pairs) % 2 else 1, []
+        paired, clock, monitor = PairedTimes(), self.instruments.clock, self.instruments.monitor
+        if monitor:
+            monitor.begin()
+        while not is_over(paired) and (start := clock()) + self.pair_cost < deadline:
+            order, times = -1 if len(paired.pairs) % 2 else 1, []
             for schedule in (incumbent, challenger)[::order]:
                 self.kernel.set_schedule(self.tokens, schedule)
                 times.append(self.instruments.timer(tokens or self.timed_tokens))
             incumbent_seconds, challenger_seconds = times[::order]
-            duel.pairs.append((incumbent_seconds, challenger_seconds))
+            paired.pairs.append((incumbent_seconds, challenger_seconds))
             self.pair_cost = clock() - start
-        return duel if not watch or watch.was_calm() else None
+        return paired if not monitor or monitor.was_calm() else None

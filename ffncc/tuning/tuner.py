@@ -7,10 +7,10 @@ from contextlib import suppress
 from ffncc.backend import Searchable, Tunable
 from ffncc.support.errors import Error
 from ffncc.support.progress import progress_bar
+from ffncc.tuning.load_monitor import LoadMonitor
 from ffncc.tuning.records import nearest, remember
 from ffncc.tuning.result import Tuning
 from ffncc.tuning.search import Instruments, RangeSearch
-from ffncc.tuning.watch import Watch
 
 _SEARCH_SHARE = 0.88  # The rest of the budget confirms the winners.
 _MOST_TIMED_TOKENS = 4096  # A larger batch only takes longer, and more memory.
@@ -33,13 +33,13 @@ def tune(
     lost device is raised again once all that was learnt is recorded.
     """
     start = clock()
-    watch, starts = None, {}
+    monitor, starts = None, {}
     if isinstance(kernel, Searchable):
-        watch, starts = (
-            Watch(kernel.local_threads) if kernel.local_threads and not timer else None,
+        monitor, starts = (
+            LoadMonitor(kernel.local_threads) if kernel.local_threads and not timer else None,
             nearest(kernel),
         )
-    instruments = Instruments(check, timer or kernel.time, clock, watch)
+    instruments = Instruments(check, timer or kernel.time, clock, monitor)
     searches = [
         RangeSearch(
             kernel,

@@ -145,7 +145,7 @@ def test_each_racing_study_asks_for_its_own_blocks_and_contenders(monkeypatch, s
 
     monkeypatch.setattr(studies, "race", record)
     with pytest.raises(ffncc.Error, match="asked"):
-        studies.STUDIES[study](studies.Request([], [], {}, Method(2, 0, 1)))
+        studies.STUDIES[study](studies.StudyRequest([], [], {}, Method(2, 0, 1)))
 
 
 def test_a_mixtures_dense_equal_does_its_experts_arithmetic():

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import ffncc
-from ffncc.bench.host import time_passes
-from ffncc.bench.race import Contender, Entrant, race_cell
+from ffncc.bench.race import Contender, WarmContender, race_cell
 from ffncc.bench.results import Verdict
 from ffncc.bench.worker import Worker
+from ffncc.bench.worker_main import time_passes
 
 
 def scripted_race(log, **scripts):
@@ -23,7 +23,7 @@ def scripted_race(log, **scripts):
                 raise times
             return times
 
-        return Entrant(turn, lambda: log.append(name.upper()) or Verdict(0.5), {"version": "1"})
+        return WarmContender(turn, lambda: log.append(name.upper()) or Verdict(0.5), {"version": "1"})
 
     contenders = [Contender(name, "", "subject" if name == "a" else "rival") for name in scripts]
     return race_cell("block", 8, contenders, enter, 3, lambda: log.append(" "))

@@ -4,7 +4,7 @@ import pytest
 
 from ffncc.bench import chart, contenders
 from ffncc.bench.contenders import lineup
-from ffncc.bench.results import Cell, Entry, Results, Verdict
+from ffncc.bench.results import Cell, RaceResults, Timings, Verdict
 from ffncc.bench.table import Table
 from ffncc.compiler.roofline import Roofline, share_read
 from ffncc.ir.record import to_record
@@ -21,7 +21,7 @@ def results():
 
     def cell(tokens, failures, **times):
         entries = {
-            name: Entry([[median], [median, best]], Verdict(1e-7, True), {"version": "1"})
+            name: Timings([[median], [median, best]], Verdict(1e-7, True), {"version": "1"})
             for name, (median, best) in times.items()
         }
         return Cell(HOSTILE, tokens, roles, entries, failures, Roofline(tokens * 2e6, 4e6, 2e11, 1e11, 8e9))
@@ -30,7 +30,7 @@ def results():
         cell(1, {}, ffncc=(1e-3, 1e-3), a=(8e-3, 3e-3), b=(9e-3, 2e-3), shown=(1e-6, 1e-6)),
         cell(1000, {"a": "it crashed"}, ffncc=(4e-2, 1e-2), b=(2e-2, 2e-2)),
     ]
-    return Results(cells, {"threads": 2})
+    return RaceResults(cells, {"threads": 2})
 
 
 def test_ratios_are_against_the_fastest_rival_of_each_cell(results):
@@ -44,11 +44,11 @@ def test_ratios_are_against_the_fastest_rival_of_each_cell(results):
 def test_a_ratio_comes_with_how_far_its_rounds_disagree():
     def shown(ours, theirs):
         entries = {
-            name: Entry([[time] for time in times], Verdict(0), {"version": "1"})
+            name: Timings([[time] for time in times], Verdict(0), {"version": "1"})
             for name, times in (("ffncc", ours), ("other", theirs))
         }
         cell = Cell("block", 1, {"ffncc": "subject", "other": "shown"}, entries, {})
-        return Results([cell], {}).tables()[1].rows[0][-1]
+        return RaceResults([cell], {}).tables()[1].rows[0][-1]
 
     assert shown([1, 3, 2, 4, 1], [2, 6, 4, 8, 2]) == "2.00"  # A drift that both share leaves no doubt.
     assert shown([1, 1], [1, 2]) == "1.50"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ffncc.bench.peers import open_vino, pytorch
 from ffncc.bench.peers.onnx_model import exported
 from ffncc.bench.stack import Setup, Stack
-from ffncc.bench.suite import SUITE, Block, shape_block, shape_spec
+from ffncc.bench.suite import SUITE, BlockSource, shape_block, shape_spec
 from ffncc.bench.variants import variant
 from ffncc.bench.worker import Worker
 from ffncc.ir import BFLOAT16, Activation, Graph, Input, MatMul, Weight
@@ -156,7 +156,7 @@ def test_each_copy_of_inductors_code_reads_constants_of_its_own():
 def test_transformers_own_block_computes_the_mixture(implementation):
     experts = {"count": 8, "top_k": 2, "score": "softmax", "normalize": True}
     spec = shape_spec("swiglu:16x32") | {"norm": None, "residual": False, "experts": experts}
-    assert error_of(pytorch.TransformersStack, Block("mixture", spec).graph(), implementation) < 1e-5
+    assert error_of(pytorch.TransformersStack, BlockSource("mixture", spec).graph(), implementation) < 1e-5
 
 
 @pytest.mark.parametrize("kind", [open_vino.OpenVinoStack, pytorch.CompiledStack, pytorch.TransformersStack])

@@ -5,27 +5,27 @@ import pytest
 import torch
 
 from ffncc.bench import whole
-from ffncc.bench.host import Host
-from ffncc.bench.worker import Lane
+from ffncc.bench.worker import ContenderWorker
+from ffncc.bench.worker_main import RequestHandler
 from ffncc.cli import main
 from tests import tiny_models as tiny
 from tests.blocks import worst_error
 
 
-class Nearby(Lane):
+class Nearby(ContenderWorker):
     """Holds a PyTorch contender in this process, which has paid for the imports already."""
 
     def __init__(self, contender, threads):
         super().__init__(contender, threads)
-        self.host = Host() if "whole_models" in contender.runner else None
+        self.handler = RequestHandler() if "whole_models" in contender.runner else None
 
     def _ask(self, verb, *arguments):
-        return getattr(self.host, verb)(*arguments) if self.host else super()._ask(verb, *arguments)
+        return getattr(self.handler, verb)(*arguments) if self.handler else super()._ask(verb, *arguments)
 
 
 @pytest.fixture(autouse=True)
 def nearby(monkeypatch):
-    monkeypatch.setattr(whole, "Lane", Nearby)
+    monkeypatch.setattr(whole, "ContenderWorker", Nearby)
     with torch.enable_grad():  # The contenders turn it off.
         yield
 
@@ -69,8 +69,10 @@ def test_llama_cpp_runs_the_same_model(tmp_path):
     model = tiny.make_model("llama", **sizes, attention_bias=False, mlp_bias=False, hidden_act="silu")
     model.save_pretrained(tmp_path)
     ids = torch.arange(3, 23)[None]
-    with Lane(whole.PEERS[-1], 1) as lane:
-        lane.load(whole.Workload(str(tmp_path), 4, True))
-        made, _ = lane.call("warm_up", {"input_ids": ids.numpy()})
-        assert worst_error(lane.call("next_words", ids.numpy()), model(ids).logits[0].detach().numpy()) < 0.1
-        assert lane.call("run").tolist() == made.tolist() and made[0] == model(ids).logits[0, -1].argmax()
+    with ContenderWorker(whole.PEERS[-1], 1) as worker:
+        worker.load(whole.Workload(str(tmp_path), 4, True))
+        made, _ = worker.call("warm_up", {"input_ids": ids.numpy()})
+        assert (
+            worst_error(worker.call("next_words", ids.numpy()), model(ids).logits[0].detach().numpy()) < 0.1
+        )
+        assert worker.call("run").tolist() == made.tolist() and made[0] == model(ids).logits[0, -1].argmax()

@@ -8,9 +8,9 @@ from scipy.stats import entropy
 import ffncc
 from ffncc.backend import Abilities
 from ffncc.hosts.budget import spend
-from ffncc.hosts.gains import Gains, measure_gains
 from ffncc.hosts.outputs import Outputs, Padding
 from ffncc.hosts.quality import Results, errors, judge
+from ffncc.hosts.sensitivity import Sensitivity, measure_sensitivity
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Format, Precision
 from ffncc.ir.block import Block
@@ -121,13 +121,15 @@ def test_a_few_runs_find_one_sensitive_part_among_many(place):
         return np.full(10, np.sqrt(truth[places].sum() * 1e-6))
 
     found = with_only(list(range(64)))
-    gains = measure_gains(["ffn"] * 64, np.full(64, 1e-6), np.ones(64), found, with_only, 0.05, 12).seen
+    gains = measure_sensitivity(
+        ["ffn"] * 64, np.full(64, 1e-6), np.ones(64), found, with_only, 0.05, 12
+    ).measured
     assert gains / np.median(gains) == pytest.approx(truth) and len(runs) <= 13
 
 
 def test_results_that_a_part_never_reaches_are_no_sign_of_a_heavy_tail():
     reached = np.linspace(0.01, 0.02, 20)
-    assert Gains.alike(1, np.concatenate([np.zeros(80), reached])).caution(np.ones(1)) == 1
+    assert Sensitivity.alike(1, np.concatenate([np.zeros(80), reached])).caution(np.ones(1)) == 1
 
 
 def test_the_measures_are_those_that_users_know():

@@ -11,7 +11,7 @@ import ffncc
 from ffncc import cache
 from ffncc.support import machine
 from ffncc.tuning import tune, tuner
-from ffncc.tuning.watch import Watch
+from ffncc.tuning.load_monitor import LoadMonitor
 from ffncc_backends.tvm.cpu.schedule import is_valid
 from tests.backends.cpu.kernels import D_FF, D_MODEL, kernel_for
 from tests.blocks import make_graph, make_inputs
@@ -81,7 +81,7 @@ def test_every_move_fits_in_registers_and_memory(tokens):
 
 
 def test_nothing_is_recorded_on_a_disturbed_machine_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr(tuner.Watch, "was_calm", lambda _: False)
+    monkeypatch.setattr(tuner.LoadMonitor, "was_calm", lambda _: False)
     graph = make_graph("bare")
     usual = ffncc.compile(graph).kernel.schedule(1)
     f = ffncc.compile(graph, tune=3, tokens=1)
@@ -89,15 +89,15 @@ def test_nothing_is_recorded_on_a_disturbed_machine_and_the_report_says_so(monke
     assert f.kernel.schedule(1) == usual and not cache.entries("tuning")
 
 
-def test_the_watch_sees_a_process_that_takes_a_core_which_the_kernel_needs():
+def test_the_monitor_sees_a_process_that_takes_a_core_which_the_kernel_needs():
     with subprocess.Popen(
         [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
     ) as busy:
         try:
             busy.stdout.readline()
-            watch = Watch(10**6)
+            monitor = LoadMonitor(10**6)
             time.sleep(0.3)
-            assert not watch.was_calm()
+            assert not monitor.was_calm()
         finally:
             busy.kill()
 

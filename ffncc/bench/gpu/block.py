@@ -16,7 +16,7 @@ import ffncc
 from ffncc.backend import NarrowKernel, Tunable
 from ffncc.bench.gpu import shape, shipped, timing
 from ffncc.bench.peers.torch_module import block_module
-from ffncc.bench.race import Contender, Entrant, race_cell
+from ffncc.bench.race import Contender, WarmContender, race_cell
 from ffncc.bench.results import Verdict
 from ffncc.compiler.check import Reference
 from ffncc.compiler.narrow import narrow_probes
@@ -145,7 +145,7 @@ class GpuBlock:
     def _module(self) -> torch.nn.Module:
         return block_module(self.graph, getattr(torch, self.dtype)).to(timing.DEVICE)
 
-    def _enter(self, tokens: int, mode: str, contender: Contender) -> Entrant:
+    def _enter(self, tokens: int, mode: str, contender: Contender) -> WarmContender:
         call = partial(resolve_name(contender.runner)(self, mode), *self.tensors(tokens))
         replay, output = timing.capture(call)
         output.fill_(math.nan)  # Only a replay can make it right.
@@ -154,7 +154,7 @@ class GpuBlock:
             return [timing.seconds_from_cold(replay)]
 
         version = ffncc.__version__ if contender.role == "subject" else str(torch.__version__)
-        return Entrant(turn, partial(self._judge_tensor, output), {"version": version})
+        return WarmContender(turn, partial(self._judge_tensor, output), {"version": version})
 
     def _judge_tensor(self, y: Tensor) -> Verdict:
         return self._judge(self.dtype, lambda *_: [y.float().numpy(force=True)], len(y))

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ffncc.bench.gpu.steps import Outcome, Settings, Step, list_steps, perform
-from ffncc.bench.results import Cell, Entry, Results, Verdict
+from ffncc.bench.results import Cell, RaceResults, Timings, Verdict
 from ffncc.bench.worker import Worker
 from ffncc.support.errors import Error, InputError, reason
 from ffncc.support.json_output import write_json
@@ -98,14 +98,16 @@ def _number(stored: float | None) -> float:
 def _print_tables(cells: Sequence[dict[str, Any]]) -> None:
     def restored(cell: dict[str, Any]) -> Cell:
         entries = {
-            name: Entry([[each] for each in entry["round_seconds"]], Verdict(_number(entry["error"])), entry)
+            name: Timings(
+                [[each] for each in entry["round_seconds"]], Verdict(_number(entry["error"])), entry
+            )
             for name, entry in cell["entries"].items()
         }
         return Cell(cell["block"], cell["tokens"], cell["roles"], entries, cell["failures"])
 
     for dtype in dict.fromkeys(cell["dtype"] for cell in cells):
         alike = [restored(cell) for cell in cells if cell["dtype"] == dtype]
-        print("", *Results(alike, {"dtype": dtype}).tables(), sep="\n")
+        print("", *RaceResults(alike, {"dtype": dtype}).tables(), sep="\n")
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:

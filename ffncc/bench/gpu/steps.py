@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ffncc.bench.gpu import shape
-from ffncc.bench.host import reason_for
+from ffncc.bench.worker_main import reason_for
 from ffncc.emit import is_emitted
 from ffncc.support.errors import InputError
 

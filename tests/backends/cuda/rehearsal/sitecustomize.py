@@ -57,7 +57,7 @@ def emulate():
         patch.setattr(checks, name, lambda _: os.abort())
 
 
-if "ffncc.bench.host" in sys.orig_argv:
+if "ffncc.bench.worker_main" in sys.orig_argv:
     try:
         emulate()
     except Exception as error:  # Python would carry on without it.

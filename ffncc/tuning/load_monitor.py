@@ -24,7 +24,7 @@ class _Reading:
     busy: float
 
 
-class Watch:
+class LoadMonitor:
     """For a kernel that runs on `threads` of this machine's cores."""
 
     def __init__(self, threads: int) -> None:

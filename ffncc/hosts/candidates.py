@@ -1,4 +1,4 @@
-"""One part's plans, from the fastest to the one that rounds nothing: what each costs, and building it."""
+"""One subgraph's plans, from the fastest to the one that rounds nothing: what each costs, and building it."""
 
 import dataclasses
 import itertools
@@ -31,7 +31,7 @@ _ENCODER_TOKENS = 64  # to plan for, in a model that never decodes
 
 
 @dataclass(frozen=True)
-class Rung:
+class CandidateCost:
     """`time` is for the whole sample. `variance` is a token's mean squared error, and `bound` its guard's."""
 
     time: float
@@ -39,83 +39,83 @@ class Rung:
     bound: float
 
 
-class Ladder:
+class Candidates:
     """No guard is tighter than `least_bound`, or looser than the whole model's tolerance."""
 
-    def __init__(self, part: Subgraph, least_bound: float) -> None:
-        self.part, self.rows = part, part.rows()
+    def __init__(self, subgraph: Subgraph, least_bound: float) -> None:
+        self.subgraph, self.rows = subgraph, subgraph.rows()
         self._least_bound = max(least_bound, DEFAULT_TOLERANCE)
         self._built: dict[int, Built] = {}
-        _require_finite(part.graph)
-        tokens = part.options.tokens or (None if part.decodes else _ENCODER_TOKENS)
-        with part.scope():
+        _require_finite(subgraph.graph)
+        tokens = subgraph.options.tokens or (None if subgraph.decodes else _ENCODER_TOKENS)
+        with subgraph.scope():
             self.search = Search(
-                part.graph, dataclasses.replace(part.options, sample=self.rows, tokens=tokens)
+                subgraph.graph, dataclasses.replace(subgraph.options, sample=self.rows, tokens=tokens)
             )
         if self.rows and self.search.frontier:
             typical = self.search.typical
             usual = np.quantile(typical.sizes(typical.exact), _WORSE, axis=0)
             self.search.ceilings = (_MASSIVE * usual).tolist() if usual.all() else ()
-        self.exact_time = part.graph.flops_per_token * part.tokens
+        self.exact_time = subgraph.graph.flops_per_token * subgraph.tokens
         self.exact = len(self.search.frontier)
-        self.rungs = {
-            place: rung for place, each in enumerate(self.search.frontier) if (rung := self._rung(each))
+        self.costs = {
+            choice: cost for choice, each in enumerate(self.search.frontier) if (cost := self._cost(each))
         }
-        self.rungs[self.exact] = Rung(self.exact_time, 0, 0)
+        self.costs[self.exact] = CandidateCost(self.exact_time, 0, 0)
 
-    def _rung(self, candidate: Candidate) -> Rung | None:
-        errors, bound, search = candidate.errors, self.part.options.tolerance, self.search
+    def _cost(self, candidate: Candidate) -> CandidateCost | None:
+        errors, bound, search = candidate.errors, self.subgraph.options.tolerance, self.search
         if search.abilities.guards:
             bound = min(bound, max(self._least_bound, _HEADROOM * float(np.quantile(errors, _WORSE))))
         kept = errors * LEAST_MARGIN <= bound
         if (redone := 1 - float(kept.mean())) > MOST_REDONE * search.abilities.guards:
             return None
         time = candidate.time + search.costs.redoing(redone)
-        return Rung(time * self.exact_time, float(np.square(errors[kept]).mean()), bound)
+        return CandidateCost(time * self.exact_time, float(np.square(errors[kept]).mean()), bound)
 
-    def build(self, place: int) -> tuple[int, Built]:
-        """The first rung from `place` on that passes its checks. Those that fail leave the ladder."""
-        if place not in self._built:
-            found, block = self._rounded(place) if place < self.exact else (place, self._exact())
-            self.rungs = {at: rung for at, rung in self.rungs.items() if not place <= at < found}
-            if found not in self.rungs or found == self.exact != place:
-                return self.build(min(at for at in self.rungs if at >= found))
-            self._built[place := found] = block
-        return place, self._built[place]
+    def build(self, choice: int) -> tuple[int, Built]:
+        """The first cost from `choice` on that passes its checks. Those that fail leave the own."""
+        if choice not in self._built:
+            found, block = self._rounded(choice) if choice < self.exact else (choice, self._exact())
+            self.costs = {at: cost for at, cost in self.costs.items() if not choice <= at < found}
+            if found not in self.costs or found == self.exact != choice:
+                return self.build(min(at for at in self.costs if at >= found))
+            self._built[choice := found] = block
+        return choice, self._built[choice]
 
-    def keep(self, *places: int) -> None:
-        """Let go of the other rungs' kernels."""
-        self._built = {place: block for place, block in self._built.items() if place in places}
+    def keep(self, *choices: int) -> None:
+        """Let go of the other costs' kernels."""
+        self._built = {choice: block for choice, block in self._built.items() if choice in choices}
 
-    def _rounded(self, place: int) -> tuple[int, Built]:
-        tight = self.rungs[place].bound
-        for bound in dict.fromkeys((tight, min(_RELAXED * tight, self.part.options.tolerance))):
-            first = next(rest := self.search.plans(bound, fastest=place))
+    def _rounded(self, choice: int) -> tuple[int, Built]:
+        tight = self.costs[choice].bound
+        for bound in dict.fromkeys((tight, min(_RELAXED * tight, self.subgraph.options.tolerance))):
+            first = next(rest := self.search.plans(bound, fastest=choice))
             if first.trials[0].chosen and first.trials[0].redone <= _SELDOM:
                 break
-        options = dataclasses.replace(self.part.options, tolerance=bound, sample=self.rows, tune=0)
-        block = _built(self.part, options, itertools.chain([first], rest))
+        options = dataclasses.replace(self.subgraph.options, tolerance=bound, sample=self.rows, tune=0)
+        block = _built(self.subgraph, options, itertools.chain([first], rest))
         step, trial = next(each for each in enumerate(block.report.trials) if each[1].chosen)
-        if (found := place + step) in self.rungs and found < self.exact:
-            self.rungs[found] = dataclasses.replace(self.rungs[found], time=trial.time * self.exact_time)
+        if (found := choice + step) in self.costs and found < self.exact:
+            self.costs[found] = dataclasses.replace(self.costs[found], time=trial.time * self.exact_time)
         return found, block
 
     def _exact(self) -> Built:
-        options = self.part.options
+        options = self.subgraph.options
         if options.gelu == "auto":
             options = dataclasses.replace(options, tolerance=min(options.tolerance, DEFAULT_TOLERANCE))
-        return compile_alone(self.part, options)
+        return compile_alone(self.subgraph, options)
 
 
-def compile_alone(part: Subgraph, options: Options) -> Built:
-    """With no sample, so that the tolerance is the part's own."""
-    _require_finite(part.graph)
-    return _built(part, dataclasses.replace(options, sample=None, tune=0))
+def compile_alone(subgraph: Subgraph, options: Options) -> Built:
+    """With no sample, so that the tolerance is the subgraph's own."""
+    _require_finite(subgraph.graph)
+    return _built(subgraph, dataclasses.replace(options, sample=None, tune=0))
 
 
-def _built(part: Subgraph, options: Options, plans: Iterable[Plan] | None = None) -> Built:
-    with part.scope():
-        planned, kernel, report = build_checked(part.graph, options, partial(_on_copies, options), plans)
+def _built(subgraph: Subgraph, options: Options, plans: Iterable[Plan] | None = None) -> Built:
+    with subgraph.scope():
+        planned, kernel, report = build_checked(subgraph.graph, options, partial(_on_copies, options), plans)
     return Built(kernel, planned.graph, report, options)
 
 

@@ -1,7 +1,7 @@
-"""How much each part's rounding moves a model's results, from a few runs however many parts there are.
+"""Measures how much each subgraph's rounding moves a model's results, in a few runs however many there are.
 
-A gain has two factors. That of the part's kind shows in ordinary tokens. That of its place in the model shows
-in the worst ones, and is found by halving: in real models, a few layers are enough to ruin a few tokens.
+A sensitivity has two factors. That of the subgraph's kind shows in ordinary tokens. That of its place in the
+model shows in the worst ones, and is found by bisection: in real models, a few layers ruin a few tokens.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -21,22 +21,24 @@ _WORST_PER_MEAN = 2  # roughly, for that mean of a thousand tokens
 _USUAL_SPREAD, _MOST_CAUTION = 4, 3
 
 
-class Gains(NamedTuple):
-    """Of the worst token's squared error, for each unit of a part's variance."""
+class Sensitivity(NamedTuple):
+    """Of the worst token's squared error, for each unit of a subgraph's variance."""
 
-    seen: Array  # in the sample
-    feared: Array  # with caution for what the sample lacks
+    measured: Array  # in the sample
+    cautious: Array  # with caution for what the sample lacks
 
     @classmethod
-    def alike(cls, parts: int, errors: Array) -> "Gains":
-        return cls(np.ones(parts), np.full(parts, _caution(errors) ** 2))
+    def alike(cls, subgraphs: int, errors: Array) -> "Sensitivity":
+        return cls(np.ones(subgraphs), np.full(subgraphs, _caution(errors) ** 2))
 
     def caution(self, variances: Array) -> float:
-        """One part's heavy tail can hide under the others' errors, so this goes by each one's own."""
-        return float(np.sqrt(self.feared @ variances / seen)) if (seen := self.seen @ variances) else 1
+        """One subgraph's heavy tail can hide under the others' errors, so this goes by each one's own."""
+        return (
+            float(np.sqrt(self.cautious @ variances / total)) if (total := self.measured @ variances) else 1
+        )
 
 
-def measure_gains(
+def measure_sensitivity(
     kinds: Sequence[Hashable],
     variances: Array,
     times: Array,
@@ -44,14 +46,14 @@ def measure_gains(
     with_only: Callable[[Sequence[int]], Array],
     limit: float,
     runs: int,
-) -> Gains:
-    """Parts are in the model's order.
+) -> Sensitivity:
+    """Measures the sensitivities in at most `runs` runs. The subgraphs are in the model's order.
 
-    `errors` are each token's with all parts in, and `with_only` gives those with some. `limit` is for the
-    worst token, and `times` are what the parts cost. One that rounds nothing takes its neighbours' gain.
+    `errors` are each token's with all kernels in, and `with_only` gives those with some. `limit` is for the
+    worst token. `times` are the subgraphs' costs. One that rounds nothing takes its neighbours' sensitivity.
     """
     if not (variances.any() and errors.any()):
-        return Gains.alike(len(kinds), errors)
+        return Sensitivity.alike(len(kinds), errors)
     with progress_bar("Weighing the layers", runs) as show:
         done = 0
 
@@ -77,11 +79,11 @@ def measure_gains(
             del found[span]
             for half in range(span.start, middle), range(middle, span.stop):
                 found[half] = measure(np.flatnonzero(prior[half]) + half.start)
-    gains = Gains(*np.empty((2, len(kinds))))
+    factors = Sensitivity(*np.empty((2, len(kinds))))
     for span, own in found.items():
-        gains.seen[span] = by_kind[span] * _added(own) / prior[span].sum()
-        gains.feared[span] = gains.seen[span] * _caution(own) ** 2
-    return gains
+        factors.measured[span] = by_kind[span] * _added(own) / prior[span].sum()
+        factors.cautious[span] = factors.measured[span] * _caution(own) ** 2
+    return factors
 
 
 def _by_kind(
@@ -89,12 +91,12 @@ def _by_kind(
 ) -> Array:
     members = [np.flatnonzero([each == kind for each in kinds]) for kind in dict.fromkeys(kinds)]
     members = [places[variances[places] > 0] for places in members]
-    gains, whole = np.ones(len(kinds)), float(np.median(errors)) ** 2 / variances.sum()
+    factors, whole = np.ones(len(kinds)), float(np.median(errors)) ** 2 / variances.sum()
     common = sorted((places for places in members if len(places) > 1), key=len)[-_MOST_KINDS:]
     for places in common if whole and sum(len(places) > 0 for places in members) > 1 else ():
-        gain = float(np.median(measure(places))) ** 2 / variances[places].sum() / whole
-        gains[[kind == kinds[places[0]] for kind in kinds]] = max(gain, 1e-4)
-    return gains
+        factor = float(np.median(measure(places))) ** 2 / variances[places].sum() / whole
+        factors[[kind == kinds[places[0]] for kind in kinds]] = max(factor, 1e-4)
+    return factors
 
 
 def _added(errors: Array) -> float:

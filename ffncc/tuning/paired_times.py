@@ -15,7 +15,7 @@ _TO_WIN, _TO_HOLD, _TO_LOSE = 2.6, 1.3, 0.6
 
 
 @dataclass
-class Duel:
+class PairedTimes:
     """Each pair is the incumbent's seconds, then the challenger's."""
 
     pairs: list[tuple[float, float]] = field(default_factory=list)

@@ -53,14 +53,14 @@ def reason_for(error: Exception) -> str:
     return textwrap.shorten(kind + str(error), _LONGEST_MESSAGE)
 
 
-class Host:
-    held: Any = None
+class RequestHandler:
+    runner: Any = None
 
     def load(self, runner: str, *arguments: object) -> None:
-        self.held = resolve_name(runner)(*arguments)
+        self.runner = resolve_name(runner)(*arguments)
 
     def call(self, method: str, *arguments: object) -> object:
-        return methodcaller(method, *arguments)(self.held)
+        return methodcaller(method, *arguments)(self.runner)
 
     def evaluate(self, function: Callable[..., object], *arguments: object) -> object:
         return function(*arguments)
@@ -68,20 +68,20 @@ class Host:
     def turn(self, seconds: float) -> list[float]:
         gc.disable()
         try:
-            return time_passes(self.held.run, seconds)
+            return time_passes(self.runner.run, seconds)
         finally:
             gc.enable()
 
 
 def serve() -> None:
-    host = Host()
+    handler = RequestHandler()
     with os.fdopen(0, "rb") as requests, os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # Runtimes print, and that must stay out of the replies.
         while requests.peek(1):
             verb, *arguments = pickle.load(requests)
             reply: tuple[str | None, object]  # A failure comes with whether it is one of accuracy.
             try:
-                reply = None, methodcaller(verb, *arguments)(host)
+                reply = None, methodcaller(verb, *arguments)(handler)
             except Exception as error:
                 reply = reason_for(error), isinstance(error, AccuracyError)
             del arguments
