@@ -18,7 +18,7 @@ from ffncc.frontends.wording import blaming
 from ffncc.hosts.report import LOG, ModelReport
 from ffncc.ir import Graph
 from ffncc.onnxruntime.library import LIBRARY, SIGNATURE, Kernels
-from ffncc.onnxruntime.model import Model
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.planning import Planner
 from ffncc.onnxruntime.rewrite import DATA, DATA_SIGNATURE
 from ffncc.onnxruntime.sample import Sample
@@ -114,10 +114,10 @@ def _options(settings: Mapping[str, Any]) -> Options:
 
 
 @contextmanager
-def _reading(model: Source) -> Iterator[tuple[Model, Path | onnx.ModelProto, Path]]:
+def _reading(model: Source) -> Iterator[tuple[SourceModel, Path | onnx.ModelProto, Path]]:
     """Gives the model, where it came from, and a private folder."""
     source = model if isinstance(model, onnx.ModelProto) else as_path(model)
     name = str(source) if isinstance(source, Path) else "the ModelProto"
     # Constants may overflow. What matters of that is checked afterwards.
     with blaming(name), np.errstate(all="ignore"), tempfile.TemporaryDirectory(prefix="ffncc-") as folder:
-        yield Model(source), source, Path(folder).absolute()
+        yield SourceModel(source), source, Path(folder).absolute()

@@ -11,7 +11,8 @@ from enum import IntEnum
 import numpy as np
 import onnx_ir as ir
 
-from ffncc.onnxruntime.model import DOMAIN, Model, computed_nodes, inputs_of, operator_of
+from ffncc.onnxruntime.graphs import computed_nodes, inputs_of, operator_of
+from ffncc.onnxruntime.model import DOMAIN, SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
 
 ATTENTION = f"{DOMAIN}.Attention"
@@ -38,7 +39,7 @@ class _Mask:
     fill: float = 0.0
 
 
-def fuse_attention(model: Model, shapes: ShapeInference) -> None:
+def fuse_attention(model: SourceModel, shapes: ShapeInference) -> None:
     """Replaces the last node of each attention. The others stay for as long as their shapes are read."""
     fuser = _Fuser(model, shapes)
     for node in list(model.graph):
@@ -49,7 +50,7 @@ def fuse_attention(model: Model, shapes: ShapeInference) -> None:
 class _Fuser:
     """Matches the nodes around a softmax, whose intermediate values nothing else may read."""
 
-    def __init__(self, model: Model, shapes: ShapeInference) -> None:
+    def __init__(self, model: SourceModel, shapes: ShapeInference) -> None:
         self.model, self.shapes = model, shapes
         self._shape_only = set(model.graph) - computed_nodes(model.graph)
 

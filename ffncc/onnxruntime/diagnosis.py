@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-import networkx as nx
 import numpy as np
 import onnx_ir as ir
 
 from ffncc.hosts.partitioner import Partitioning
 from ffncc.hosts.quality import judge
-from ffncc.onnxruntime.model import Model, dataflow, operator_of
+from ffncc.onnxruntime.graphs import dataflow, inputs_of, operator_of, reachable
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.sample import Sample
 from ffncc.onnxruntime.session import plain_session
 from ffncc.onnxruntime.shape_inference import ShapeInference
@@ -33,34 +33,33 @@ _DISCONTINUOUS |= {
     "NonMaxSuppression",
 }
 _DISCONTINUOUS |= {"Cast", "DynamicQuantizeLinear", "QuantizeLinear", "Shrink", "ThresholdedRelu"}
+_WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _LAST_BIT = np.finfo(np.float32).eps  # of a float32, relative to its size
 _MOST_NAMED = 3
 
 
 def diagnose(
-    model: Model, shapes: ShapeInference, partitioning: Partitioning, sample: Sample, limit: float
+    model: SourceModel, shapes: ShapeInference, partitioning: Partitioning, sample: Sample, limit: float
 ) -> str:
     """Says what in the model can account for an error past `limit`."""
     if random := [node for node in model.all_nodes() if _is_random(node, shapes)]:
         return f"the model draws random numbers in {_named(random)}, so no two runs agree"
     reasons = []
-    if count := sum(np.count_nonzero(~np.isfinite(state)) for state in sample.expected.states):
+    if jumps := list(_discontinuities(model, shapes, partitioning, bool(sample.expected.labels))):
         reasons.append(
-            f"the original's own outputs hold NaN or infinity ({count:,} numbers), "
-            "which rounding can move; give a sample on which they are finite"
-        )
-    if jumps := list(_discontinuities(model, shapes, partitioning)):
-        reasons.append(
-            f"the model has a discontinuity in {_named(jumps)}, which magnifies rounding near a tie; "
-            "export it up to the values before that"
+            f"the model has a discontinuity in {_named(jumps)}, which magnifies rounding near a tie"
         )
     # One draw of the rounding may be a few times kinder than another.
-    elif (error := _rounding_error(model, shapes, sample)) > limit / 10:
+    if (error := _rounding_error(model, shapes, sample)) > limit / 10:
         reasons.append(
-            f"the model is ill-conditioned: a change in the last bit of its weights moves the original's "
-            f"own outputs by {error:.2e}; give a larger tolerance, or a sample of real inputs"
+            "the model is ill-conditioned: a change in the last bit of its weights moves the original's "
+            f"own outputs by {error:.2e}"
         )
-    return "; also, ".join(reasons) or "nothing in the model was found to explain that"
+    if count := sum(np.count_nonzero(~np.isfinite(state)) for state in sample.expected.states):
+        reasons.append(f"the original's own outputs hold NaN or infinity, in {count:,} places")
+    if not reasons:
+        return "nothing in the model was found to explain that"
+    return "; ".join([*reasons, "try a sample of real inputs, a larger tolerance, or an earlier output"])
 
 
 def _named(nodes: list[ir.Node]) -> str:
@@ -74,19 +73,25 @@ def _is_random(node: ir.Node, shapes: ShapeInference) -> bool:
     return operator_of(node) in _RANDOM
 
 
-def _discontinuities(model: Model, shapes: ShapeInference, partitioning: Partitioning) -> Iterator[ir.Node]:
-    """Yields the discontinuous nodes that read floats which a kernel has rounded its own way."""
+def _discontinuities(
+    model: SourceModel, shapes: ShapeInference, partitioning: Partitioning, judges_labels: bool
+) -> Iterator[ir.Node]:
+    """Yields the discontinuous nodes on floats that lie between a kernel and an output which is judged."""
+    flow = dataflow(model.graph)
     replaced = [operation.node for each in partitioning.partitions for operation in each.operations]
-    after = {node for layer in nx.bfs_layers(dataflow(model.graph), replaced) for node in layer}
-    for node in filter(after.__contains__, model.graph):
-        if operator_of(node) in _DISCONTINUOUS:
-            before = shapes.types.get(node.inputs[0], ir.DataType.FLOAT)  # type: ignore[arg-type]
-            widens = node.attributes.get_int("to") in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-            if ir.DataType(before).is_floating_point() and not widens:
-                yield node
+    judged = [y.producer() for y in model.graph.outputs if judges_labels or _may_be_floats(y, shapes)]
+    between = reachable(flow, replaced) & reachable(flow.reverse(copy=False), judged)
+    for node in filter(between.__contains__, model.graph):
+        widens = operator_of(node) == "Cast" and node.attributes.get_int("to") in _WIDE_FLOATS
+        if operator_of(node) in _DISCONTINUOUS and not widens and _may_be_floats(inputs_of(node)[0], shapes):
+            yield node
 
 
-def _rounding_error(model: Model, shapes: ShapeInference, sample: Sample) -> float:
+def _may_be_floats(value: ir.Value, shapes: ShapeInference) -> bool:
+    return value not in shapes.types or ir.DataType(shapes.types[value]).is_floating_point()
+
+
+def _rounding_error(model: SourceModel, shapes: ShapeInference, sample: Sample) -> float:
     """Measures how far the original's outputs move when the last bit of each weight changes at random."""
     rng, weights = np.random.default_rng(0), {}
     for name, value in model.graph.initializers.items():

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,7 +13,6 @@ from onnx import numpy_helper
 from onnx_ir.passes.common import InlinePass
 
 from ffncc.frontends.onnx.reader import (
-    STANDARD_DOMAINS,
     check_model,
     deserialize,
     read_bytes,
@@ -24,13 +22,14 @@ from ffncc.frontends.onnx.reader import (
 from ffncc.frontends.onnx.translate import Translator
 from ffncc.frontends.terms import NotRowwise, Tensor
 from ffncc.ir import Array
+from ffncc.onnxruntime.graphs import subgraphs_of
 from ffncc.support.errors import InputError
 
 DOMAIN = "ai.ffncc"
 _LEAST_IR_VERSION = 4  # Before it, every initializer had to be an input too.
 
 
-class Model:
+class SourceModel:
     """An ONNX model that is being accelerated. An initializer is a constant, and never an input.
 
     `graph` is rewritten in place. `frame` is the rest of the file, which is written back as it was: the
@@ -182,44 +181,3 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     dense = np.zeros(math.prod(sparse.dims), values.dtype)
     dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), sparse.dims)] = values
     return numpy_helper.from_array(dense.reshape(sparse.dims), sparse.values.name)
-
-
-def operator_of(node: ir.Node | None) -> str:
-    """Gives a node's operator, with its domain unless that is the standard one, or "" for no node."""
-    if node is None:
-        return ""
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-
-
-def inputs_of(node: ir.Node) -> list[ir.Value]:
-    """Lists a node's inputs, without the optional ones that are left out."""
-    return [value for value in node.inputs if value is not None]
-
-
-def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    """Lists the graphs in a node's attributes."""
-    values = (attribute.value for attribute in node.attributes.values())
-    each = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
-    return [item for item in each if isinstance(item, ir.Graph)]
-
-
-def reads_of(node: ir.Node) -> list[ir.Value]:
-    """Lists a node's inputs, and the values that its subgraphs read."""
-    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
-    return [value for each in (node, *inner) for value in inputs_of(each)]
-
-
-def dataflow(nodes: Iterable[ir.Node]) -> nx.DiGraph:
-    """Makes a graph with an edge wherever one node reads the numbers of another, not only a shape."""
-    flow = nx.DiGraph()
-    for node in nodes:
-        flow.add_node(node)
-        sources = map(ir.Value.producer, reads_of(node)) if operator_of(node) != "Shape" else ()
-        flow.add_edges_from((source, node) for source in sources if source is not None)
-    return flow
-
-
-def computed_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """Finds the nodes whose numbers reach an output. The others are needed only for their shapes."""
-    last = [node for value in graph.outputs if (node := value.producer()) is not None]
-    return {node for layer in nx.bfs_layers(dataflow(graph).reverse(copy=False), last) for node in layer}

@@ -11,7 +11,8 @@ from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor
 from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
 from ffncc.ir import Array, Weight
 from ffncc.onnxruntime.attention import fuse_attention
-from ffncc.onnxruntime.model import Model, inputs_of, operator_of, reads_of
+from ffncc.onnxruntime.graphs import inputs_of, operator_of, reads_of
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
 from ffncc.onnxruntime.simplify import hoist_shapes, simplify
 
@@ -22,7 +23,7 @@ _MOVING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MANY = frozenset({"tokens"})
 
 
-def partition_model(model: Model) -> tuple[Partitioning, ShapeInference]:
+def partition_model(model: SourceModel) -> tuple[Partitioning, ShapeInference]:
     """Rewrites the model's graph in place, and finds its partitions."""
     shapes = simplify(model)  # First, since an exporter's reshapes hide attention.
     fuse_attention(model, shapes)
@@ -40,7 +41,7 @@ def partition_model(model: Model) -> tuple[Partitioning, ShapeInference]:
     return find_partitions(operations, model.graph.outputs, _OnnxSupport(model, shapes), _weight), shapes
 
 
-def _declare_fixed_sizes(model: Model, shapes: ShapeInference) -> None:
+def _declare_fixed_sizes(model: SourceModel, shapes: ShapeInference) -> None:
     """Writes the outputs' fixed sizes into the model, since ONNX Runtime infers none through a kernel."""
     for port, value in zip(model.frame.graph.output, model.graph.outputs, strict=True):
         for dim, size in zip(port.type.tensor_type.shape.dim, shapes.dims.get(value, ()), strict=False):
@@ -55,7 +56,7 @@ def _weight(name: str, values: Array) -> Weight:
 class _OnnxSupport:
     """The partitioner's `OperatorSupport` for an ONNX graph."""
 
-    def __init__(self, model: Model, shapes: ShapeInference) -> None:
+    def __init__(self, model: SourceModel, shapes: ShapeInference) -> None:
         self.model, self.shapes, self.terms = model, shapes, model.translator.terms
         self._widths: dict[ir.Value, int] = {}  # A product with a float32 matrix shows what its operand is.
         for node in (node for node in model.graph if operator_of(node) in _PRODUCTS):

@@ -1,4 +1,4 @@
-"""From an ONNX model to a kernel for each of its partitions, judged by the whole model's outputs."""
+"""Plans a kernel for each partition of an ONNX model, and checks them by the whole model's outputs."""
 
 import dataclasses
 from collections import defaultdict
@@ -18,8 +18,9 @@ from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
 from ffncc.onnxruntime.diagnosis import diagnose
+from ffncc.onnxruntime.graphs import operator_of
 from ffncc.onnxruntime.library import Kernels
-from ffncc.onnxruntime.model import Model, operator_of
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.partitioning import partition_model
 from ffncc.onnxruntime.rewrite import Rewriter
 from ffncc.onnxruntime.sample import Sample, is_decoder
@@ -34,9 +35,12 @@ _PRODUCTS = ("MatMul", "Gemm", "subgraphs")
 
 
 class Planner:
-    """It writes in the private `folder`. Without a `sample` it can only read a saved plan."""
+    """Chooses and builds the kernels for one ONNX model.
 
-    def __init__(self, model: Model, sample: Sample | None, options: Options, folder: Path) -> None:
+    Its files go in the private `folder`. Without a `sample` it can only read a saved plan.
+    """
+
+    def __init__(self, model: SourceModel, sample: Sample | None, options: Options, folder: Path) -> None:
         self.model, self.sample, self.options = model, sample, dataclasses.replace(options, sample=None)
         self.limit = max(options.tolerance, HOST_ROUNDING)
         self.weights = fingerprints(model.contents())
@@ -62,34 +66,36 @@ class Planner:
         return plan
 
     def plan(self) -> ModelPlan:
+        """Builds every partition, in the fastest formats that the tolerance and the sample allow."""
         assert self.sample
         parts, is_lossy = list(self.parts.values()), self.options.tolerance > DEFAULT_TOLERANCE
         if not is_lossy:
             outcome = compile_each(parts)
         elif self.sample.is_made_up:
-            outcome = self._unsampled(compile_each(parts))
+            outcome = self._plan_without_sample(compile_each(parts))
         else:
-            outcome = self._spent(self.sample)
+            outcome = self._plan_on_sample(self.sample)
         if self.options.tune:
             tune_shapes(outcome.blocks, self.options.tune)
         return ModelPlan.of(outcome, self.weights, self.options)
 
-    def _exact(self) -> dict[Subgraph, Built]:
+    def _compile_exact(self) -> dict[Subgraph, Built]:
         options = dataclasses.replace(self.options, tolerance=DEFAULT_TOLERANCE, gelu="auto")
         blocks = compile_each([Subgraph(part.graph, options) for part in self.parts.values()]).blocks
         return dict(zip(self.parts.values(), blocks.values(), strict=True))
 
-    def _unsampled(self, outcome: Outcome) -> Outcome:
-        """Each part holds the tolerance by itself, and together they may not."""
+    def _plan_without_sample(self, outcome: Outcome) -> Outcome:
+        """Keeps kernels that each hold the tolerance, unless the whole model then misses it."""
         assert self.sample
         error = judge(self._run(outcome.blocks), self.sample.expected).error or 0
         if error <= self.limit or self.options.gelu != "auto":
             return outcome
         why = "the whole model would lose more than the tolerance; a sample would let some layers round"
-        return Outcome(self._exact(), dict.fromkeys(outcome.blocks, why), outcome.quality)
+        return Outcome(self._compile_exact(), dict.fromkeys(outcome.blocks, why), outcome.quality)
 
-    def _spent(self, sample: Sample) -> Outcome:
-        exact = self._exact()
+    def _plan_on_sample(self, sample: Sample) -> Outcome:
+        """Records each partition's inputs on the sample, and shares the tolerance among them."""
+        exact = self._compile_exact()
         names = list(dict.fromkeys(value.name for partition in self.parts for value in partition.inputs))
         recording = self.session(exact, quiet=True, shown=names)
         for feeds, padding in sample.calls:
@@ -117,13 +123,14 @@ class Planner:
     def session(
         self, blocks: Mapping[Subgraph, Compiled], quiet: bool = False, shown: Sequence[str] = ()
     ) -> Session:
+        """Opens the model with these kernels. It also gives the values that `shown` names."""
         for partition, part in self.parts.items():
             own, last = Kernels.of(part.graph, blocks[part]), self._kernels.get(partition)
             self._kernels[partition] = last if last and last.builds[0] is own.builds[0] else own
         return self.rewriter.session(self._kernels, session_options(self.options.threads, quiet), shown)
 
     def checked(self, plan: ModelPlan, session: Session) -> ModelPlan:
-        """With the quality of that very session."""
+        """Gives the plan with the quality measured in `session`, or raises AccuracyError."""
         assert self.sample
         quality = judge(self.sample.results(session), self.sample.expected)
         if not (quality.error or 0) <= self.limit:
@@ -139,7 +146,7 @@ class Planner:
         return dataclasses.replace(report, attention=fused)
 
     def _left(self) -> dict[str, str]:
-        """Nodes of one operator and reason share a line. Arithmetic on shapes and masks gets none."""
+        """Gives the report's line for each operator and reason, except for work on shapes and masks."""
         alike = defaultdict(list)
         for operation, reason in self.partitioning.left.items():
             node = operation.node

@@ -12,8 +12,9 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 
 from ffncc.hosts.partitioner import Partition, Partitioning
+from ffncc.onnxruntime.graphs import reads_of
 from ffncc.onnxruntime.library import LIBRARY, PAGE, Kernels, Packed, write_library
-from ffncc.onnxruntime.model import DOMAIN, Model, reads_of
+from ffncc.onnxruntime.model import DOMAIN, SourceModel
 from ffncc.onnxruntime.session import MODEL, Session
 
 DATA = f"{MODEL}.data"
@@ -39,7 +40,7 @@ class Rewriter:
     The initializers that stay the runtime's are written only once.
     """
 
-    def __init__(self, model: Model, partitioning: Partitioning, folder: Path) -> None:
+    def __init__(self, model: SourceModel, partitioning: Partitioning, folder: Path) -> None:
         self.folder, self._new_name = folder, model.new_name
         self._steps = [step if isinstance(step, Partition) else step.node for step in partitioning.steps]
         self._frame = onnx.ModelProto()

@@ -14,7 +14,8 @@ from ffncc.hosts.outputs import Outputs, Padding
 from ffncc.hosts.quality import Results
 from ffncc.hosts.text import LONGEST, Batch, TextFile
 from ffncc.ir import Array
-from ffncc.onnxruntime.model import Model, inputs_of, operator_of
+from ffncc.onnxruntime.graphs import inputs_of, operator_of
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.session import plain_session
 from ffncc.support.arrays import is_torch
 from ffncc.support.errors import InputError, raise_if_out_of_memory
@@ -41,7 +42,9 @@ class Sample:
     Without `given` inputs, some are made up.
     """
 
-    def __init__(self, model: Model, source: Path | onnx.ModelProto, given: Any, threads: int | None) -> None:
+    def __init__(
+        self, model: SourceModel, source: Path | onnx.ModelProto, given: Any, threads: int | None
+    ) -> None:
         self.names, self.is_made_up = model.outputs, given is None
         with _blaming_runtime("ONNX Runtime cannot open it"):
             original = plain_session(source, threads)
@@ -89,7 +92,7 @@ def _dtype(port: onnx.ValueInfoProto) -> np.dtype[Any]:
     return np.dtype(helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type))
 
 
-def is_decoder(model: Model) -> bool:
+def is_decoder(model: SourceModel) -> bool:
     """Tells whether the model takes a cache of keys, and so is mostly called with one token."""
     return any(port.name.startswith("past") for port in model.frame.graph.input)
 
@@ -99,7 +102,7 @@ def _from_text(text: TextFile, ports: Sequence[onnx.ValueInfoProto], original: A
 
     A graph does not state how many positions it has, so running it finds the longest sequence that fits.
     """
-    dims = next((port.type.tensor_type.shape.dim for port in ports if port.name == "input_ids"), [])
+    dims: Any = next((port.type.tensor_type.shape.dim for port in ports if port.name == "input_ids"), [])
     fixed = [dim.dim_value if dim.dim_value > 0 else None for dim in dims] or [None, None]
     size, length = (1, *fixed)[-2:]
 
@@ -157,7 +160,7 @@ def _fed(port: onnx.ValueInfoProto, batch: Mapping[str, Any]) -> Array:
         raise InputError(f"sample: {port.name} is no array of {dtype.name} ({error})") from error
 
 
-def _made_up(model: Model) -> Iterator[Feeds]:
+def _made_up(model: SourceModel) -> Iterator[Feeds]:
     """Yields guesses at inputs that the model runs on. The first has padding."""
     rng, tables = np.random.default_rng(0), {}
     for table, ids in (inputs_of(node) for node in model.graph if operator_of(node) == "Gather"):

@@ -18,7 +18,8 @@ from ffncc.frontends.terms import NotRowwise, Tensor
 from ffncc.frontends.terms.arguments import MALFORMED
 from ffncc.ir import Array
 from ffncc.onnxruntime import sizes
-from ffncc.onnxruntime.model import Model, inputs_of, operator_of
+from ffncc.onnxruntime.graphs import inputs_of, operator_of
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.sizes import Dims, Size, Symbolic
 
 _MOST_ENTRIES = 16  # in a tensor that may be a shape
@@ -46,7 +47,7 @@ class ShapeInference:
     `entries` has the contents of small integer tensors, as arrays of sizes with None for any that is unknown.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: SourceModel) -> None:
         self.model, self.opset = model, model.translator.opset
         self.types: dict[ir.Value, int] = {}
         self.dims: dict[ir.Value, Dims] = {}

@@ -7,12 +7,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ffncc.ir import Array
-from ffncc.onnxruntime.model import Model, computed_nodes, inputs_of, operator_of
+from ffncc.onnxruntime.graphs import computed_nodes, inputs_of, operator_of
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
 from ffncc.onnxruntime.sizes import Size, Symbolic
 
 
-def simplify(model: Model) -> ShapeInference:
+def simplify(model: SourceModel) -> ShapeInference:
     """Infers each node's shapes, and removes the casts, expansions and reshapes that they prove needless."""
     shapes = ShapeInference(model)
     for node in list(model.graph):
@@ -74,7 +75,7 @@ def _unflattened_product(product: ir.Node, x: ir.Value, shapes: ShapeInference) 
     return [*nodes, *(new("Add", nodes[-1].outputs[0], bias) for bias in biases)]
 
 
-def hoist_shapes(model: Model, shapes: ShapeInference) -> None:
+def hoist_shapes(model: SourceModel, shapes: ShapeInference) -> None:
     """Computes each shape once, from the earliest values that have its sizes.
 
     A kernel then need not give a value just for its shape, and a short call runs far fewer nodes.

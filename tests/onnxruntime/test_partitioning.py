@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 import ffncc
-from ffncc.onnxruntime.model import Model
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.partitioning import partition_model
 from ffncc.onnxruntime.simplify import hoist_shapes, simplify
 from tests.onnxruntime.models import HEADS, WIDTH, WORDS, Builder, assert_same, plain, text
@@ -57,7 +57,7 @@ def test_an_exported_encoder_is_kernels_and_attention(tmp_path, attention, dynam
 
 @pytest.mark.parametrize(("family", "matmuls"), [("gpt2", [1, 4, 3]), ("llama", [3, 7, 4])])
 def test_an_exported_decoder_is_cut_only_at_its_attention(tmp_path, family, matmuls):
-    made, _ = partition_model(Model(exported(tmp_path / "model.onnx", family, "sdpa", dynamo=False)))
+    made, _ = partition_model(SourceModel(exported(tmp_path / "model.onnx", family, "sdpa", dynamo=False)))
     assert [len(partition.graph.matmuls) for partition in made.partitions] == matmuls
     assert not any(operation.node.op_type == "Softmax" for operation in made.left)
 
@@ -194,7 +194,7 @@ def test_simplifying_changes_nothing_whatever_the_sizes_turn_out_to_be(data):
         (original := plain(proto)).run(None, feeds)
     except Exception:
         assume(False)
-    model = Model(proto)
+    model = SourceModel(proto)
     hoist_shapes(model, simplify(model))
     proto.graph.ClearField("node")
     proto.graph.node.extend(map(onnx_ir.to_proto, model.graph))

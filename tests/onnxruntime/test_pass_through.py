@@ -116,5 +116,6 @@ def test_a_failed_check_names_the_reason(reason, last, tolerance):
     b, y = started()
     y = b.dense(b.norm(y))
     sample = {"x": b.rng.standard_normal((200, WIDTH), np.float32)}
-    with pytest.raises(ffncc.AccuracyError, match=reason):
-        ffncc.accelerate(b.model(last(b, y), y), tolerance=tolerance, sample=sample)
+    with pytest.raises(ffncc.AccuracyError, match=reason) as failure:
+        ffncc.accelerate(b.model(last(b, y), b("ArgMax", y, axis=1)), tolerance=tolerance, sample=sample)
+    assert "ArgMax" not in str(failure.value)  # Labels are not judged beside floats.

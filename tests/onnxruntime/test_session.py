@@ -84,7 +84,7 @@ def test_a_tolerance_is_spent_and_held_and_its_plan_gives_the_same_bits(tmp_path
 
 def test_a_wrong_rewrite_is_never_returned(monkeypatch):
     monkeypatch.setattr(attention, "math", SimpleNamespace(prod=lambda factors: 1.01))
-    with pytest.raises(ffncc.AccuracyError, match="past the tolerance"):
+    with pytest.raises(ffncc.AccuracyError, match=r"past the tolerance.*nothing in the model"):
         ffncc.accelerate(encoder())
 
 
