@@ -1,4 +1,4 @@
-"""What a backend is, and how one is found."""
+"""The protocols that backends and their kernels follow, and the lookup of a backend by name."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -20,10 +20,10 @@ class Kernel(Protocol):
 
     @property
     def runs_here(self) -> bool:
-        """False for code that this machine cannot run. Then only its plan is checked."""
+        """Whether this machine can run the code. If not, only the kernel's plan is checked."""
 
     def __call__(self, *inputs: Array) -> Sequence[Array]:
-        """Inputs are aligned, C-contiguous float32 of shape (tokens >= 1, width). The outputs are new."""
+        """Computes new outputs from aligned, C-contiguous float32 inputs of shape (tokens >= 1, width)."""
 
     def describe(self) -> dict[str, str]:
         """Lines for the report: the target, the arithmetic, the schedule."""
@@ -34,23 +34,26 @@ class DeviceKernel(Kernel, Protocol):
     """A kernel that also takes tensors which live on its device."""
 
     def on_device(self, *inputs: Any) -> Sequence[Any]:
-        """Take (..., width) PyTorch or CuPy tensors of checked shape; give some of the first one's kind."""
+        """Takes (..., width) PyTorch or CuPy tensors of checked shape; returns tensors like the first."""
 
     def repeat(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
-        """The outputs, soon, if `on_device` has had tensors just like these. They may be anything."""
+        """Runs unchecked inputs by a fast path if `on_device` has seen tensors like them; else gives None."""
 
 
 @runtime_checkable
 class Unpackable(Kernel, Protocol):
+    """A kernel that can give its weights back."""
+
     def unpack(self) -> "list[Weight]":
         """The built graph's `all_weights`, in order and to the bit, recovered from their packed copies."""
 
 
 @runtime_checkable
 class Guarded(Kernel, Protocol):
+    """A kernel that counts the tokens that its guard has redone."""
+
     @property
-    def redone(self) -> int:
-        """How many tokens its guard has had redone, in all calls so far."""
+    def redone(self) -> int: ...
 
 
 Schedule = Mapping[str, int]
@@ -66,7 +69,7 @@ class Tunable(Kernel, Protocol):
 
     @property
     def token_ranges(self) -> Sequence[int]:
-        """Each range's largest count, rising, which names it. The last also serves all larger counts."""
+        """The largest token count of each range, rising. The last range also serves all larger counts."""
 
     def choices(self, tokens: int) -> Mapping[str, Sequence[int]]:
         """The values that each knob may take in a range."""
@@ -74,15 +77,15 @@ class Tunable(Kernel, Protocol):
     def schedule(self, tokens: int) -> Schedule: ...
 
     def set_schedule(self, tokens: int, schedule: Schedule) -> None:
-        """Raises UnsupportedError, and changes nothing, if the schedule cannot run."""
+        """Switches to a schedule. If it cannot run, raises UnsupportedError and changes nothing."""
 
     def time(self, tokens: int) -> float:
-        """Seconds for one call, taken once, with weights that come from memory as in a real model."""
+        """Times one call in seconds, with weights that come from memory as in a real model."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """A machine's best passes, of all threads together. `matrix_flops` is AMX's, in bfloat16."""
+    """A machine's measured peak rates, on all threads together. `matrix_flops` is AMX's, in bfloat16."""
 
     fma_flops: float
     matrix_flops: float | None
@@ -91,7 +94,7 @@ class Limits:
 
 @runtime_checkable
 class Searchable(Tunable, Protocol):
-    """A kernel for a CPU, whose schedules also choose its code, and which knows what is worth trying."""
+    """A tunable CPU kernel, whose schedules also choose its code, and which proposes schedules to try."""
 
     @property
     def local_threads(self) -> int:
@@ -99,16 +102,16 @@ class Searchable(Tunable, Protocol):
 
     @property
     def similarity(self) -> tuple[str, list[int]]:
-        """A key that is the same for kernels with the same knobs on the same device, and this one's sizes."""
+        """A key shared by kernels with the same knobs and device, and the sizes that tell them apart."""
 
     def moves(self, tokens: int, schedule: Schedule) -> Sequence[Schedule]:
-        """Changes to `schedule`, likeliest first."""
+        """Returns changes to `schedule`, likeliest to help first."""
 
     def prepare(self, wanted: Sequence[Schedule]) -> None:
-        """If the first needs code that is not built yet, build that of all at once."""
+        """Builds the code of all `wanted` in parallel, if the first needs code that is not built yet."""
 
     def time_on(self, rows: Sequence[Array]) -> None:
-        """From now on, `time` uses tokens like these."""
+        """Makes `time` use tokens like `rows`."""
 
     def peak_flops(self, limits: Limits, tokens: int) -> float:
         """The useful FLOP/s at which the arithmetic units would be full."""
@@ -116,22 +119,22 @@ class Searchable(Tunable, Protocol):
 
 @runtime_checkable
 class NarrowKernel(DeviceKernel, Protocol):
-    """One that has faster programs for 16-bit tensors, which it uses only once they have been checked."""
+    """A GPU kernel with faster programs for 16-bit tensors, each used only after it has been checked."""
 
     @property
     def narrow(self) -> Mapping[str, Tunable]:
-        """By dtype. On the host, each rounds its inputs and its outputs to that."""
+        """The 16-bit programs by dtype. Called on the host, each rounds its inputs and outputs to it."""
 
     @property
     def adopted(self) -> Set[str]: ...
 
     def adopt(self, dtype: str) -> None:
-        """From now on, `on_device` gives tensors of this dtype to its program."""
+        """Makes `on_device` send tensors of this dtype to its 16-bit program."""
 
 
 @dataclass(frozen=True)
 class Abilities:
-    """What a backend can do on one target, and what that costs. The planner times nothing, and goes by this.
+    """What a backend can do on one target, and at what cost. The planner uses this in place of timing.
 
     Time is counted in float32 multiply-adds at the target's peak.
     """
@@ -159,7 +162,7 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class GpuCode:
-    """Every kernel that a schedule may pick, by name: as source, and perhaps built for `arch`.
+    """Every GPU kernel that a schedule may pick, by name: as source, and perhaps built for `arch`.
 
     `schedules` has each range's, by the tuning key of a program on the device that chose them.
     """
@@ -172,7 +175,7 @@ class GpuCode:
 
 @runtime_checkable
 class Portable(Unpackable, Protocol):
-    """A GPU's kernel, which can be saved."""
+    """A GPU kernel that can be saved."""
 
     @property
     def code(self) -> GpuCode: ...
@@ -180,27 +183,29 @@ class Portable(Unpackable, Protocol):
 
 @runtime_checkable
 class MeteredBackend(Backend, Protocol):
+    """A backend that can measure this CPU's limits."""
+
     def meter(self, options: Options) -> Callable[[float], Limits]:
-        """What measures this CPU's limits, in about so many seconds each. It holds much memory."""
+        """Returns a function that measures each limit for about so many seconds. It holds much memory."""
 
 
 @runtime_checkable
 class SourceBackend(Backend, Protocol):
-    """One whose GPU kernels can be written on one machine, and run on another."""
+    """A backend whose GPU kernels can be generated on one machine, and run on another."""
 
     def unbuilt(self, graph: "Graph", options: Options) -> Portable:
-        """Like `build`, but it only writes the source."""
+        """Generates a kernel's source without compiling it."""
 
     def prebuilt(self, code: GpuCode) -> GpuCode:
-        """With every cubin. It needs no GPU."""
+        """Returns `code` with every cubin compiled. It needs no GPU."""
 
     def from_code(self, graph: "Graph", code: GpuCode) -> Kernel:
-        """Like `build`, for the current GPU, and with none of the compiler's packages."""
+        """Makes a kernel for the current GPU from saved code, with none of the compiler's packages."""
 
 
 @runtime_checkable
 class FileBackend(Backend, Protocol):
-    """One whose blocks are files that other programs run."""
+    """A backend whose blocks are files that other programs run."""
 
     SIGNATURE: bytes  # a regular expression that is found in every such file
 
@@ -208,7 +213,7 @@ class FileBackend(Backend, Protocol):
         """Write the file, whose ports have `rank` axes, and any data beside it. The kernel runs that file."""
 
     def data_files(self, path: Path) -> list[Path]:
-        """Those that were written with the file at `path`, if there is one."""
+        """Returns the data files that were written with the file at `path`, if there is one."""
 
 
 def backend_names() -> list[str]:

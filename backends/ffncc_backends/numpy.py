@@ -15,6 +15,8 @@ _TOKENS_AT_ONCE = 1024  # Bounds the memory for values on the way.
 
 @dataclass(frozen=True)
 class NumpyKernel:
+    """A kernel that interprets its graph."""
+
     graph: Graph
 
     runs_here = True
@@ -43,5 +45,5 @@ def build(graph: Graph, options: Options) -> NumpyKernel:
 
 
 def abilities(options: Options) -> Abilities:
-    """NumPy computes any precision, and gains nothing from one."""
+    """Offers the planner nothing: NumPy computes any precision, and gains no speed from one."""
     return Abilities(guards=True)

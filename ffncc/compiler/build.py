@@ -1,4 +1,4 @@
-"""Building the fastest plan whose kernel passes the check."""
+"""Builds the fastest plan whose kernel passes the check, tunes it, and writes its report."""
 
 import dataclasses
 import time
@@ -22,7 +22,7 @@ from ffncc.tuning import recall, tune
 from ffncc.tuning.result import Tuning
 from ffncc.tuning.tuner import timed_counts
 
-_WORTH_GAUGING_SECONDS, _METER_SECONDS = 5, 0.1  # A shorter search has no time to measure the peaks.
+_LEAST_SECONDS_TO_METER, _METER_SECONDS = 5, 0.1  # A shorter search has no time to measure peaks.
 _FLOAT32_NOISE = 1e-6  # A GELU form this close is as good as exact.
 
 
@@ -37,7 +37,7 @@ def interpret(lowered: Graph) -> Kernel:
 
 
 def build(lowered: Graph, options: Options) -> Kernel:
-    """An unchecked kernel, with the schedules that earlier tuning found."""
+    """Builds an unchecked kernel, with the schedules that earlier tuning found."""
     kernel = find_backend(options.backend).build(lowered, options)
     if isinstance(kernel, Tunable):
         recall(kernel)
@@ -64,7 +64,7 @@ def adopt_narrow(
 def build_best(
     graph: Graph, options: Options, build: Callable[[Graph], Kernel], offered: Iterable[Plan] | None = None
 ) -> tuple[Plan, Kernel, Measurement]:
-    """The first plan, of those `offered` or of all, whose kernel passes the check; or else the last."""
+    """Builds plans in turn, and returns the first whose kernel passes the check, or else the last."""
     require_graph(graph)
     dropped: list[str] = []
     for planned in offered or plans(graph, options):
@@ -82,7 +82,7 @@ def build_best(
 def build_checked(
     graph: Graph, options: Options, build: Callable[[Graph], Kernel], offered: Iterable[Plan] | None = None
 ) -> tuple[Plan, Kernel, Report]:
-    """Like `build_best`, but a kernel that fails the check is an error, and one that passes is tuned."""
+    """Builds and tunes the best plan. Raises AccuracyError if no plan's kernel passes the check."""
     planned, kernel, result = build_best(graph, options, build, offered)
     if result.ok:
         narrow, notes = adopt_narrow(planned.reference, kernel, options.tolerance)
@@ -122,7 +122,7 @@ def tune_narrow(probes: NarrowProbes, program: Tunable, ports: Ports, options: O
 
 
 def input_notes(graph: Graph) -> list[str]:
-    """A warning if `graph` is the result of a lossy plan, whose error no check can see any more."""
+    """Returns a warning if `graph` is already the result of a lossy plan, whose error no check can see."""
     nodes = graph.expanded().nodes
     forms = [(FORMS[n.form], n.function) for n in nodes if isinstance(n, Activation) and n.form]
     if (
@@ -148,11 +148,11 @@ def _tuned_report(
         return dataclasses.replace(report, notes=[*report.notes, note])
     options = dataclasses.replace(options, tune=options.tune / (1 + len(narrow)))
     roofs = {}
-    if isinstance(kernel, Searchable) and kernel.local_threads and options.tune >= _WORTH_GAUGING_SECONDS:
+    if isinstance(kernel, Searchable) and kernel.local_threads and options.tune >= _LEAST_SECONDS_TO_METER:
         start, counts = time.monotonic(), timed_counts(kernel, options.tokens).values()
-        roofline_meter = RooflineMeter(kernel, to_record(planned.graph), report, options)
-        roofs = dict(zip(counts, roofline_meter.roofs(list(counts), _METER_SECONDS), strict=True))
-        del roofline_meter
+        meter = RooflineMeter(kernel, to_record(planned.graph), report, options)
+        roofs = dict(zip(counts, meter.roofs(list(counts), _METER_SECONDS), strict=True))
+        del meter  # It holds much memory.
         options = dataclasses.replace(options, tune=max(1, options.tune - (time.monotonic() - start)))
     tuning = tune_checked(planned.reference, kernel, options, report.name)
     tuning = tuning.against({count: roof.least_seconds for count, roof in roofs.items()})

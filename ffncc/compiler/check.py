@@ -50,7 +50,7 @@ def tolerance_for(error: float) -> float:
 
 @dataclass(frozen=True)
 class Measurement:
-    """`error` is that of `token`: the worst one that fails, or the worst of all if none does."""
+    """The result of a check. `token` is the worst that fails or, if none does, the worst of all."""
 
     error: float
     token: int
@@ -59,7 +59,7 @@ class Measurement:
 
 
 class Reference:
-    """The right answer for `rows`, one array for each input; by default for the probes.
+    """The float64 answers for `rows` (one array for each input, by default the probes), to check against.
 
     Outputs lie side by side in one array, and each is judged by itself. `label` names the rows.
     """
@@ -80,7 +80,7 @@ class Reference:
         return np.concatenate([evaluate(self.graph, *self.inputs(piece)) for piece in pieces])
 
     def errors(self, y: Array, exact: Array) -> Array:
-        """Of each token and output."""
+        """Returns the error of each token and output."""
         split = self.graph.ports.split
         return np.stack(list(map(token_errors, split(y), split(exact))), axis=-1)
 
@@ -89,7 +89,7 @@ class Reference:
         return np.stack([np.linalg.norm(part, axis=-1) for part in self.graph.ports.split(y)], axis=-1)
 
     def check(self, kernel: Run, tolerance: float, counts: Sequence[int] = ()) -> Measurement:
-        """The worst of one batch with all the rows, and batches of `counts` tokens."""
+        """Returns the worst result of one batch with all the rows, and of batches of `counts` tokens."""
         results = [self.check_batch(kernel, tolerance, count) for count in (self.tokens, *counts)]
         return max(results, key=lambda result: (not result.ok, result.error))
 
@@ -145,7 +145,7 @@ class Reference:
         return self._allowances[token]
 
     def _float32_outputs(self, token: int) -> Array:
-        """The unfused float32 graph on one token: once as it is, then with last bits rounded other ways."""
+        """Runs the unfused float32 graph on one token: as it is, then with last bits rounded other ways."""
         inputs, rng = self.inputs(np.full(ROUNDING_DRAWS, token)), np.random.default_rng(0)
         # The experts stay those of float64, so that a tie does not pass for rounding error.
         routes = [node for node in self.graph.nodes if isinstance(node, Route)]

@@ -1,4 +1,4 @@
-"""How far from float64 PyTorch is in a 16-bit dtype, worked out without it."""
+"""Estimates, without PyTorch, how far from float64 PyTorch would be in a 16-bit dtype."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _MOST_TOKENS = 256
 
 
 def narrow_probes(reference: Reference, dtype: str) -> NarrowProbes:
-    """PyTorch rounds the result of each operator. This takes the kindest view of it.
+    """Returns probes with a low estimate of PyTorch's error, as it rounds the result of each operator.
 
     A linear layer, a norm and an activation are one operator each, sums are exact, vectors keep their
     float32 values, and the experts are those of float64. Tokens that overflow the dtype are left out.
@@ -31,5 +31,5 @@ def narrow_probes(reference: Reference, dtype: str) -> NarrowProbes:
         routes: dict[Node, Array] = {node: values[node] for node in graph.nodes if isinstance(node, Route)}
         rounded = side_by_side(outputs_of(graph, *inputs, given=routes, disturb=round_off))
         theirs = relative_errors(rounded, exact, graph.ports)
-    sound = np.isfinite(theirs).all(axis=-1)
-    return NarrowProbes(tuple(rows[sound] for rows in inputs), exact[sound], theirs[sound])
+    finite = np.isfinite(theirs).all(axis=-1)
+    return NarrowProbes(tuple(rows[finite] for rows in inputs), exact[finite], theirs[finite])

@@ -1,4 +1,4 @@
-"""How fast a block could be on this machine: Williams, Waterman and Patterson's roofline."""
+"""Bounds a block's speed on this machine by Williams, Waterman and Patterson's roofline model."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -30,17 +30,17 @@ class Roofline:
         return max(self.bytes / self.bytes_per_second, self.flops / self.peak_flops)
 
     def shares(self, seconds: float) -> tuple[float, float]:
-        """What a call of that length reaches of the FMA peak, and of the bandwidth."""
+        """Returns the shares of the FMA peak and of the bandwidth that a call of `seconds` reaches."""
         return self.flops / seconds / self.fma_flops, self.bytes / seconds / self.bytes_per_second
 
     @staticmethod
     def highest(roofs: "Sequence[Roofline]") -> "Roofline":
-        """Of several readings for one call, the best of each limit."""
+        """Combines several readings for one call, keeping the best of each limit."""
         return Roofline(*map(max, zip(*map(astuple, roofs), strict=True)))
 
 
 class RooflineMeter:
-    """Measures the limits on a block's target and threads."""
+    """Measures a block's rooflines, on its target and threads."""
 
     def __init__(self, kernel: Kernel, record: Record, report: Report, options: Options) -> None:
         self.kernel, self.record, self.report = kernel, record, report
@@ -49,7 +49,7 @@ class RooflineMeter:
         self.measure = backend.meter(options)
 
     def roofs(self, token_counts: Sequence[int], seconds: float) -> list[Roofline]:
-        """From one reading, which gives each limit about `seconds`."""
+        """Returns each token count's roofline, from one reading of about `seconds` for each limit."""
         limits, kernel, report = self.measure(seconds), self.kernel, self.report
         return [
             Roofline(

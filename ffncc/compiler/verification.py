@@ -1,4 +1,4 @@
-"""Every backend against float64, and where a failure starts."""
+"""Compares every backend with float64, and finds where a failure starts."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -22,8 +22,8 @@ from ffncc.support.text import printable
 
 
 @dataclass(frozen=True)
-class Result:
-    """`error` is that of the worst token, `token`. Both are None if the backend could not run the block."""
+class BackendResult:
+    """One backend's worst `token` and its `error`. Both are None if the backend could not run the block."""
 
     backend: str
     ok: bool
@@ -35,10 +35,12 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
+    """The result of `verify`. It is true if every backend passed, and prints as a table."""
+
     name: str
     tolerance: float
     measured_on: str
-    results: list[Result]
+    results: list[BackendResult]
     notes: list[str]
 
     @property
@@ -78,7 +80,7 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
     others = {"residual": residual} | {name: settings.pop(name) for name in names & settings.keys()}
     options = Options.parse(settings)
     reference = _given_reference(graph, x, others) or reference_for(graph, options.sample)
-    results: list[Result] = []
+    results: list[BackendResult] = []
     for name in [options.backend] if "backend" in settings else backend_names():
         own = options
         if name != options.backend:
@@ -90,7 +92,7 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
                 fix = "verify on one with that GPU" if own.target == "cuda" else "use remote"
                 raise UnsupportedError(f"unchecked: this machine cannot run {own.target} code; {fix}")
         except UnsupportedError as error:
-            results.append(Result(name, False, None, None, "-", str(error)))
+            results.append(BackendResult(name, False, None, None, "-", str(error)))
             continue
         if own.tune and first.ok and isinstance(kernel, Tunable):
             tune_checked(planned.reference, kernel, own, graph.name)
@@ -121,14 +123,14 @@ def _judge(
     builder: Callable[[Graph], Kernel],
     reference: Reference,
     tolerance: float,
-) -> Result:
+) -> BackendResult:
     result = check(reference, kernel, tolerance)
     cause = None
     if not result.ok:
         culprit = next(_diverging(planned, builder, reference, tolerance))
         cause = f"token {result.token} is off by {result.error:.2e}; the first to diverge is {culprit}"
     chosen = next(trial for trial in planned.trials if trial.chosen)
-    return Result(title, result.ok, result.error, result.token, chosen.label, cause)
+    return BackendResult(title, result.ok, result.error, result.token, chosen.label, cause)
 
 
 def _diverging(

@@ -25,7 +25,7 @@ Value = Any
 
 
 class Ops(Protocol):
-    """Elementwise float32 operations."""
+    """The elementwise float32 operations that a backend supplies for the formulas."""
 
     def constant(self, value: float) -> Value: ...
 
@@ -71,7 +71,7 @@ EXP2_TERMS = (0.00132647234, 0.00967151833, 0.055507338, 0.24022242, 0.693146978
 
 
 def polynomial(ops: Ops, x: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule, from the highest power down."""
+    """Evaluates a polynomial by Horner's rule. `coefficients` go from the highest power down."""
     total = ops.constant(coefficients[0])
     for coefficient in coefficients[1:]:
         total = ops.fma(total, x, ops.constant(coefficient))
@@ -141,7 +141,7 @@ def _sigmoid(ops: Ops, x: Value) -> Value:
 
 
 def _expm1(ops: Ops, x: Value) -> Value:
-    """For x <= 0. Above −1/2, where subtracting 1 would cancel, it is Taylor's series."""
+    """exp(x) − 1 for x <= 0. Above −1/2, where subtracting 1 would cancel, it is Taylor's series."""
     near = ops.share(ops.at_least(x, -1))
     series = near * polynomial(ops, near, [1 / math.factorial(power) for power in range(8, 0, -1)])
     return ops.share(ops.if_negative(x + ops.constant(0.5), _decay(ops, x) - ops.constant(1), series))
@@ -260,7 +260,7 @@ def find_form(function: str, name: str | None) -> GeluForm | None:
 
 
 def activate(ops: Ops, x: Value, function: str, form: str | None = None, slope: float | None = None) -> Value:
-    """An activation node's value, in a backend's own terms."""
+    """Computes an activation with a backend's `ops`."""
     chosen = find_form(function, form)
     formula = chosen.formula if chosen else _FORMULAS[function](slope or SLOPES.get(function, 0))
     return formula(ops, ops.share(x))

@@ -1,4 +1,4 @@
-"""A feed-forward sublayer described by its parts. Frontends fill these in; this makes the graph."""
+"""Describes a feed-forward sublayer by its parts. Frontends fill these in, and get a graph from them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +13,8 @@ from ffncc.ir.weights import Weight
 
 @dataclass(frozen=True)
 class Dense:
+    """A linear layer."""
+
     weight: Weight
     bias: Weight | None = None
 
@@ -23,7 +25,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class FeedForward:
-    """down(act(up(x))), or with a gate down(act(gate(x)) * up(x)).
+    """An FFN: down(act(up(x))), or with a gate down(act(gate(x)) * up(x)).
 
     With a `limit` L the gated form is gpt-oss's: act(min(gate, L)) * (clip(up, -L, L) + 1).
     """
@@ -40,22 +42,21 @@ class FeedForward:
             return self.down(n.Activation(self.up(x), self.activation, slope=self.slope))
         gate, up = self.gate(x), self.up(x)
         if self.limit is not None:
-            ones = Weight(
-                f"{self.up.weight.name}.offset", np.broadcast_to(np.float32(1), self.up.weight.shape[:-1])
-            )
+            w = self.up.weight
+            ones = Weight(f"{w.name}.offset", np.broadcast_to(np.float32(1), w.shape[:-1]))
             gate, up = n.Clip(gate, None, self.limit), n.Bias(n.Clip(up, -self.limit, self.limit), ones)
         return self.down(n.Multiply(n.Activation(gate, self.activation, slope=self.slope), up))
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """`experts` has stacked weights. `shared` sees every token, times sigmoid(`shared_gate`(x))."""
+    """A mixture of experts, whose `experts` has stacked weights."""
 
     router: Dense
     rule: Routing
     experts: FeedForward
     choice_bias: Weight | None = None
-    shared: FeedForward | None = None
+    shared: FeedForward | None = None  # sees every token, and is scaled by sigmoid(shared_gate(x))
     shared_gate: Dense | None = None
 
     def __call__(self, x: n.Node) -> n.Node:
@@ -70,6 +71,8 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Normalizer:
+    """The parameters of a layer norm or an RMS norm."""
+
     kind: Literal["layer", "rms"]
     eps: float
     scale: Weight | None = None
@@ -82,7 +85,7 @@ class Normalizer:
 
 @dataclass(frozen=True)
 class Block:
-    """post_norm(skip + layer_scale * sandwich_norm(core(pre_norm(x)))), without the absent parts.
+    """A sublayer: post_norm(skip + layer_scale * sandwich_norm(core(pre_norm(x)))), less any absent parts.
 
     `residual` names the input that is the skip: "x", or "residual" for a parallel block.
     """

@@ -1,4 +1,4 @@
-"""The one node that passes make: work that a kernel does in one sweep, with no value written in between."""
+"""The fused node: work that a kernel does in one sweep, with no value written in between."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ffncc.ir.weights import Weight
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fused(Node):
-    """Means what `body` means. Its members are the nodes from `body` back to, but without, `operands`.
+    """A group of nodes with the value of `body`. Its members go from `body` back to, not into, `operands`.
 
     Nothing outside reads a member other than `body`. `ffncc.passes.fuse` says what may be fused.
     """
@@ -29,7 +29,7 @@ class Fused(Node):
 
     @cached_property
     def matmuls(self) -> tuple[MatMul, ...]:
-        """None, one, or a gate and an up of equal shape and storage."""
+        """The members that are matmuls: none, one, or a gate and an up of equal shape and storage."""
         return tuple(node for node in self.members if isinstance(node, MatMul))
 
     @property

@@ -1,4 +1,4 @@
-"""A graph: a function of one token, from named inputs to one or more outputs."""
+"""Graphs, and the guard that a lossy graph carries."""
 
 import math
 import textwrap
@@ -17,9 +17,10 @@ from ffncc.support.errors import ShapeError
 
 @dataclass(frozen=True, eq=False)
 class Guard:
-    """`risk` is the square of a token's estimated error, with a margin, over `tolerance`.
+    """A run-time check of each token's error, and the exact graph that redoes a token which fails it.
 
-    Unless it is at most 1, the token gets the outputs of `exact`, which has the same inputs.
+    `risk` is (estimated error × margin / `tolerance`)². Unless it is at most 1, the token gets the outputs of
+    `exact`, which has the same inputs.
     """
 
     risk: Node
@@ -28,9 +29,10 @@ class Guard:
 
 
 class Graph:
-    """`name` says where the block came from. It is the user's text.
+    """A function of one token, from named inputs to one or more outputs.
 
-    `inputs` are in the order of a call. By default they are those that the outputs read, `x` first.
+    `name` says where the block came from, and is the user's text. `inputs` are in the order of a call. By
+    default they are those that the outputs read, `x` first.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class Graph:
 
     @property
     def output(self) -> Node:
-        """The only one."""
+        """The output of a graph that has only one."""
         if len(self.outputs) > 1:
             raise ShapeError(f"{self.name}: has {len(self.outputs)} outputs, and this takes a block with one")
         return self.outputs[0]
@@ -82,17 +84,17 @@ class Graph:
 
     @cached_property
     def value_names(self) -> dict[Node, str]:
-        """What the text calls each node and fused member."""
+        """The name of each node and fused member in the graph's text."""
         return value_names(self.nodes, self.outputs, self.ports.output_names)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
-        """Those that every token reads."""
+        """The weights that every token reads."""
         return tuple(dict.fromkeys(weight for node in self.nodes for weight in node.weights))
 
     @cached_property
     def all_weights(self) -> tuple[Weight, ...]:
-        """With those that only a redone token reads."""
+        """`weights`, followed by those that only the guard's exact graph reads."""
         return tuple(dict.fromkeys([*self.weights, *(self.guard.exact.weights if self.guard else ())]))
 
     @property
@@ -129,7 +131,7 @@ class Graph:
         return readers
 
     def mapped(self, change: Callable[[Node, Node], Node]) -> "Graph":
-        """A graph with `change(old, new)` for each node `old`, where `new` is it reading changed inputs."""
+        """Replaces each node `old` with `change(old, new)`, where `new` is `old` on its changed inputs."""
         rebuilt: dict[Node, Node] = {}
         for node in self.nodes:
             new = node.with_inputs(rebuilt.__getitem__)
@@ -137,7 +139,7 @@ class Graph:
         return self.replaced(rebuilt)
 
     def reading(self, sources: Sequence[Node]) -> dict[Node, Node]:
-        """Each node as part of a larger graph, in which `sources` take the places of the inputs."""
+        """Inlines the graph with `sources` as its inputs, and returns each node's copy."""
         rebuilt: dict[Node, Node] = dict(zip(self.inputs.values(), sources, strict=True))
         for node in self.nodes[len(sources) :]:
             rebuilt[node] = node.with_inputs(rebuilt.__getitem__)
@@ -155,20 +157,18 @@ class Graph:
         return plain
 
     def expanded(self) -> "Graph":
-        """Without fusion, here and in the guard."""
+        """Returns the graph with fusion undone, in its guard too."""
         plain = self.replaced(self.expansion)
-        return (
-            plain.guarded(replace(plain.guard, exact=plain.guard.exact.expanded())) if plain.guard else plain
-        )
+        guard = plain.guard
+        return plain.guarded(replace(guard, exact=guard.exact.expanded())) if guard else plain
 
     def guarded(self, guard: Guard | None) -> "Graph":
         return Graph(self.outputs, self.name, list(self.inputs.values()), guard)
 
     def replaced(self, values: Mapping[Node, Node]) -> "Graph":
-        """With `values[root]` for each of the roots."""
+        """Returns the graph with `values[root]` in place of each root."""
         if all(values[root] is root for root in self.roots):
             return self
         guard = self.guard and replace(self.guard, risk=values[self.guard.risk])
-        return Graph(
-            [values[output] for output in self.outputs], self.name, list(self.inputs.values()), guard
-        )
+        outputs = [values[output] for output in self.outputs]
+        return Graph(outputs, self.name, list(self.inputs.values()), guard)

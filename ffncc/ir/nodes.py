@@ -24,7 +24,7 @@ from ffncc.support.integers import round_up
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """Nodes compare by identity: two equal-looking nodes are two values."""
+    """An operation and its value. Nodes compare by identity: two that look equal are two values."""
 
     def __post_init__(self) -> None:
         self._check()
@@ -68,7 +68,7 @@ class Node:
         return self.rebuilt(replacement, lambda weight: weight)
 
     def rebuilt(self, source: Callable[["Node"], "Node"], weight: Callable[[Weight], Weight]) -> "Node":
-        """Inputs and weights change at once, since a node checks that their sizes agree."""
+        """Replaces inputs and weights in one step, since a node checks that their sizes agree."""
 
         def changed(value: object) -> object:
             match value:
@@ -104,6 +104,8 @@ def _check_per_token(op: str, x: Node) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
+    """A named input of a graph."""
+
     name: str
     size: int
 
@@ -143,6 +145,8 @@ class MatMul(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bias(Node):
+    """x + b, with one constant for each channel."""
+
     x: Node
     b: Weight
 
@@ -152,7 +156,7 @@ class Bias(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scale(Node):
-    """One factor for each channel."""
+    """x * s, with one constant for each channel."""
 
     x: Node
     s: Weight
@@ -163,7 +167,7 @@ class Scale(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activation(Node):
-    """`function` exactly, or the approximation of it that `form` names.
+    """An activation `function`, exactly or in the approximation that `form` names.
 
     `slope` is the one constant of the functions in `SLOPES`; by default their usual one.
     """
@@ -185,6 +189,8 @@ class Activation(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clip(Node):
+    """x, held between `low` and `high`."""
+
     x: Node
     low: float | None
     high: float
@@ -196,7 +202,7 @@ class Clip(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Multiply(Node):
-    """The gate. `by` has the width of `x`, or width 1 to scale a whole row."""
+    """x * by, as in a gate. `by` has the width of `x`, or width 1 to scale a whole row."""
 
     x: Node
     by: Node
@@ -218,7 +224,7 @@ class Residual(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pointwise(Node):
-    """One of `SCALARS`. An operand is a value, a vector of weights or a number; width 1 fits any width."""
+    """A function from `SCALARS` of values, weight vectors and numbers. Width 1 broadcasts to any width."""
 
     function: str
     operands: tuple[Node | Weight | float, ...]
@@ -268,6 +274,8 @@ class Slice(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Concat(Node):
+    """The channels of `parts`, side by side."""
+
     parts: tuple[Node, ...]
 
     def _check(self) -> None:
@@ -321,7 +329,7 @@ class Norm(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rotate(Node):
-    """`ffncc.ir.rotation.rotate`, for the `Quantize` that reads it."""
+    """The Hadamard transform of each run of `size` channels, for the `Quantize` that reads it."""
 
     x: Node
     size: int
@@ -351,7 +359,7 @@ class Quantize(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Noise(Node):
-    """Of a row that was rounded to integers, step² / 12 + `ratio` × its sum of squares.
+    """The rounding noise of a row that was rounded to integers: step² / 12 + `ratio` × its sum of squares.
 
     That is the variance of its product with a row of weights of norm 1, whose own rounding errors have
     the variance `ratio`.

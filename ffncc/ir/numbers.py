@@ -14,15 +14,15 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 @dataclass(frozen=True)
 class NumberType:
-    """`bits` is what one weight costs in memory, and `dtype` is how a graph holds it.
+    """A type of number, and how a row of weights of that type is packed.
 
     A dot instruction takes `terms` neighbouring terms of a sum in each 32-bit lane. Packed, a row's lanes
     come in runs of `words` lanes, which hold `run` terms.
     """
 
     name: str
-    bits: int
-    dtype: np.dtype[np.generic]
+    bits: int  # that one weight takes in memory
+    dtype: np.dtype[np.generic]  # in which a graph holds it
     terms: int
 
     @property
@@ -31,7 +31,7 @@ class NumberType:
 
     @property
     def word_bytes(self) -> int:
-        """What one row has in one vector. Only float16, which is widened as it is loaded, has under 4."""
+        """The bytes of one row in one vector. Only float16, which is widened on load, has under 4."""
         return min(4, self.run * self.bits // 8)
 
     @property
@@ -39,7 +39,7 @@ class NumberType:
         return self.run * self.bits // 8 // self.word_bytes
 
     def pack(self, runs: Array, offset: int) -> Array:
-        """From (..., run) numbers to their bytes. `offset` is added to each integer."""
+        """Converts (..., run) numbers to their bytes. `offset` is added to each integer."""
         return np.ascontiguousarray(runs, self.dtype).view(np.uint8)
 
     def unpack(self, packed: Array, offset: int) -> Array:
@@ -48,7 +48,7 @@ class NumberType:
 
 @dataclass(frozen=True)
 class Float(NumberType):
-    """`pieces` bfloat16 numbers add up to one exactly. Rounding has a relative error of about `noise`."""
+    """A floating-point type. It is exactly a sum of `pieces` bfloat16; rounding errs by about `noise`."""
 
     pieces: int
     noise: float
@@ -80,7 +80,7 @@ LEAST_STEP = 2.0**-60
 
 @dataclass(frozen=True)
 class Integer(NumberType):
-    """Whole multiples of one step for each row. Weights lie from `-offset` to `largest`."""
+    """An integer type, with one scale (its step) for each row. Weights lie from `-offset` to `largest`."""
 
     largest: int
     offset: int
@@ -110,7 +110,7 @@ def _norm(rows: Array) -> Array:
 
 @dataclass(frozen=True)
 class Int16(Integer):
-    """A whole sum fits 32 bits, by Cauchy–Schwarz: a token's norm is under 2^15, and a row's under 2^16."""
+    """16-bit integers. A token's norm is under 2^15 and a row's under 2^16, so any sum fits 32 bits."""
 
     @staticmethod
     def input_norm(width: int) -> float:
@@ -125,7 +125,7 @@ class Int16(Integer):
 
 @dataclass(frozen=True)
 class Int8(Integer):
-    """Narrow enough for AVX2, whose only 8-bit product adds pairs in 16 bits, to stay there for a while.
+    """8-bit integers, in a range that lets AVX2's only 8-bit product keep its sums in 16 bits for a while.
 
     Of each `SPAN` terms, a 16-bit lane sums the even pairs or the odd ones. That cannot overflow if both
     operands' 16 terms have a norm of at most 181. Nor can one pair saturate, against weights that are
@@ -137,13 +137,12 @@ class Int8(Integer):
     PAIR_NORM = 119.2  # and to this, up to 0.71
 
     def _squares(self, rows: Array) -> tuple[Array, Array]:
-        """The largest of each row's pairs, and of its lanes."""
+        """Returns each row's largest sum of squares over a pair, and over a lane."""
         padding = [(0, 0)] * (rows.ndim - 1) + [(0, round_up(rows.shape[-1], self.SPAN) - rows.shape[-1])]
         squares = np.square(np.pad(rows, padding) if padding[-1][1] else rows)
         pairs = squares[..., ::2] + squares[..., 1::2]
-        lanes = pairs.reshape(*rows.shape[:-1], -1, self.SPAN // 4, 2).swapaxes(-1, -2) @ np.ones(
-            8, np.float32
-        )
+        spans = pairs.reshape(*rows.shape[:-1], -1, self.SPAN // 4, 2)
+        lanes = spans.swapaxes(-1, -2) @ np.ones(8, np.float32)
         return _largest(pairs), _largest(lanes.reshape(*rows.shape[:-1], -1))
 
     def input_steps(self, rows: Array) -> Array:
@@ -157,7 +156,7 @@ class Int8(Integer):
 
 @dataclass(frozen=True)
 class Int8Unsigned(Integer):
-    """For runtimes that add 128 to each input, and on AVX2 add each pair of products in 16 bits.
+    """8-bit integers for runtimes that add 128 to each input, and on AVX2 add product pairs in 16 bits.
 
     No pair saturates, since two neighbouring weights of one sign add up to at most 128 after rounding.
     That keeps half a bit more than weights of 7 bits do. The inputs have all 8, and a cheap step.

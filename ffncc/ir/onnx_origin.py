@@ -1,7 +1,7 @@
-"""What an ONNX export says of the graph that it came from, so that it can be read back exactly.
+"""The metadata in which an ONNX export describes its source graph, so that it can be read back exactly.
 
-The description is sealed by a digest of itself and of all that the file computes, apart from the weights'
-values, which are read from the file. So a reader can tell an edited file without knowing how it was made.
+A digest covers the description and all that the file computes, apart from the weights' values, which are read
+from the file. So a reader can tell an edited file without knowing how it was made.
 """
 
 import hashlib
@@ -65,7 +65,7 @@ def described_pieces(origin: Record, weights: list[Weight]) -> dict[str, Piece]:
 def digest(
     model: onnx_ir.Model, pieces: Mapping[str, Piece], read: Callable[[str, onnx_ir.TensorProtocol], Array]
 ) -> str:
-    """It outlasts saving by another library, shape inference, and a move of the tensors to a data file."""
+    """Digests what a model computes. Saving it again, shape inference and external data leave it the same."""
 
     def names(values: Any) -> list[str | None]:
         return [value and value.name for value in values]

@@ -16,7 +16,7 @@ _GROUPED_LEVELS = {"int16": 4095, "int8": 127}
 
 @dataclass(frozen=True)
 class Format:
-    """One of `NUMBERS`. Integers have one scale for each row, or for each `group` of a row."""
+    """A number format: one of `NUMBERS`. Integers have one scale for each row, or each `group` of a row."""
 
     kind: str
     group: int = 0

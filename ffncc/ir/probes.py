@@ -1,4 +1,4 @@
-"""Made-up tokens to try a graph on."""
+"""Makes synthetic tokens to check a graph on."""
 
 import numpy as np
 

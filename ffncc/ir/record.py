@@ -1,4 +1,4 @@
-"""A graph as plain JSON data, apart from its weights' values: for cache keys and saved blocks."""
+"""Converts a graph, without its weights' values, to JSON data and back: for cache keys and saved blocks."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 
 from ffncc.ir.fused import members_of
 from ffncc.ir.graph import Graph, Guard
+from ffncc.ir.migrations import version1_graph
 from ffncc.ir.nodes import Input, Node
 from ffncc.ir.precision import Format
 from ffncc.ir.routing import Routing
@@ -23,7 +24,7 @@ _VALUES = {"format": Format, "routing": Routing}
 
 
 def to_record(graph: Graph) -> Record:
-    """Weights appear by their place in `graph.all_weights`, so layers of one shape give equal records."""
+    """Returns a graph's record. Weights appear by number, so layers of one shape give equal records."""
     weights = {weight: place for place, weight in enumerate(graph.all_weights)}
     described = [
         {"shape": list(weight.shape), "dtype": str(weight.values.dtype), "format": _encode(weight.format, {})}
@@ -77,8 +78,8 @@ def _conforms(value: Any, hint: Any) -> bool:
     return isinstance(value, int | float if hint is float else hint)
 
 
-def _made(kind: Any, fields: dict[str, Any]) -> Any:
-    """A record may come from a file, and constructors check values but trust types."""
+def _construct(kind: Any, fields: dict[str, Any]) -> Any:
+    """Constructs `kind` after checking the types of `fields`, which may come from a file."""
     for name, value in fields.items():
         if not _conforms(value, _field_types(kind)[name]):
             raise TypeError(f"{kind.__name__}.{name} cannot be {value!r}")
@@ -87,14 +88,11 @@ def _made(kind: Any, fields: dict[str, Any]) -> Any:
 
 def described_weights(record: Record) -> list[tuple[tuple[int, ...], str, Format | None]]:
     """Each weight's shape, dtype and format."""
-    return [
-        (
-            tuple(entry["shape"]),
-            entry["dtype"],
-            None if entry["format"] is None else _made(Format, entry["format"]["format"]),
-        )
-        for entry in record["weights"]
-    ]
+    described = []
+    for entry in record["weights"]:
+        format = None if entry["format"] is None else _construct(Format, entry["format"]["format"])
+        described.append((tuple(entry["shape"]), entry["dtype"], format))
+    return described
 
 
 def placeholder_weights(record: Record) -> list[Weight]:
@@ -121,20 +119,19 @@ def from_record(record: Record, weights: Sequence[Weight], name: str = "block") 
                 return float(text)
             case dict():
                 [(kind, fields)] = value.items()
-                return _made(_VALUES[kind], fields)
+                return _construct(_VALUES[kind], fields)
             case list():
                 return tuple(map(decode, value))
         return value
 
     for entry in record["nodes"]:
         fields = {key: decode(value) for key, value in entry.items() if key != "op"}
-        nodes.append(_made(_NODES[entry["op"]], fields))
-    if "outputs" not in record:  # As the first release wrote it.
-        return Graph(nodes[-1], name)
+        nodes.append(_construct(_NODES[entry["op"]], fields))
+    if "outputs" not in record:
+        return version1_graph(nodes, name)
     inputs = [node for node in nodes if isinstance(node, Input)]
     guard = None
     if stored := record.get("guard"):
-        guard = Guard(
-            nodes[stored["risk"]], from_record(stored["exact"], weights, name), float(stored["tolerance"])
-        )
+        exact = from_record(stored["exact"], weights, name)
+        guard = Guard(nodes[stored["risk"]], exact, float(stored["tolerance"]))
     return Graph([nodes[place] for place in record["outputs"]], name, inputs, guard)

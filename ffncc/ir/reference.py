@@ -61,7 +61,7 @@ def outputs_of(
     given: Mapping[n.Node, Array] | None = None,
     disturb: Disturbance | None = None,
 ) -> list[Array]:
-    """Like `trace`, but a value is dropped once nothing needs it, and a guard has its say."""
+    """Returns each output, with the guard applied. Unlike `trace`, it frees values after their last use."""
     values = _values(graph, inputs, np.dtype(dtype), given or {}, disturb, keep=False)
     outputs = [values[graph.expansion[output]] for output in graph.outputs]
     if graph.guard and (redone := ~(values[graph.expansion[graph.guard.risk]][:, 0] <= 1)).any():
@@ -121,6 +121,11 @@ def _compute(node: n.Node, values: Mapping[n.Node, Array], dtype: np.dtype[np.ge
     def per_row(weight: Weight) -> Array:
         return weight.dense(dtype)[values[node.route]] if node.route else weight.dense(dtype)
 
+    def operand(each: n.Node | Weight | float) -> Array:
+        if isinstance(each, n.Node):
+            return values[each]
+        return per_row(each) if isinstance(each, Weight) else np.asarray(each, dtype)
+
     match node:
         case n.MatMul(w=w):
             return _expert_product(x, w, values[node.route]) if node.route else _product(x, w)
@@ -139,15 +144,7 @@ def _compute(node: n.Node, values: Mapping[n.Node, Array], dtype: np.dtype[np.ge
         case n.Residual(skip=skip):
             return np.asarray(x + values[skip])
         case n.Pointwise(function=function, operands=operands):
-            arrays = (
-                values[each]
-                if isinstance(each, n.Node)
-                else per_row(each)
-                if isinstance(each, Weight)
-                else np.asarray(each, dtype)
-                for each in operands
-            )
-            return np.asarray(SCALARS[function].meaning(*arrays), dtype)
+            return np.asarray(SCALARS[function].meaning(*map(operand, operands)), dtype)
         case n.Slice(channels=channels):
             return x[..., channels]
         case n.Concat(parts=parts):
@@ -159,10 +156,8 @@ def _compute(node: n.Node, values: Mapping[n.Node, Array], dtype: np.dtype[np.ge
         case n.Rotate(size=size):
             return rotate(x, size)
         case n.Noise(n.Quantize(unrounded, format), ratio):
-            rows = values[unrounded]
-            return np.asarray(
-                format.steps(rows) ** 2 / 12 + per_row(ratio) * np.square(rows).sum(-1, keepdims=True), dtype
-            )
+            steps, squares = format.steps(values[unrounded]), np.square(values[unrounded])
+            return np.asarray(steps**2 / 12 + per_row(ratio) * squares.sum(-1, keepdims=True), dtype)
         case n.Quantize(format=format):
             return format.round(x)
         case n.Route(rule=rule, bias=bias):

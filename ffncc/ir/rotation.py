@@ -1,4 +1,4 @@
-"""The Hadamard transform, which spreads a loud channel evenly over its neighbours."""
+"""The Hadamard transform, which spreads an outlier channel evenly over its neighbours."""
 
 import functools
 

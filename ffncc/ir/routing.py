@@ -15,7 +15,7 @@ NORMALIZE_EPS = 1e-20
 
 @dataclass(frozen=True)
 class Routing:
-    """Scores are `score(logits)`. The `top_k` best experts win; a tie goes to the lower index.
+    """A router's rule: the `top_k` experts with the best `score(logits)` win, a tie to the lower index.
 
     With `groups` above 1 the experts form equal consecutive runs, a run's merit is the sum of its
     `group_top` best scores, and only the `top_groups` best runs compete. A winner's weight is its

@@ -1,4 +1,8 @@
-"""Visiting nodes in order. Nothing here recurses, so a graph may be as deep as it likes."""
+"""Visits nodes in topological order, without recursion, so that a graph may have any depth.
+
+This does not use networkx. Every cached compile walks graphs, and must not pay for that import. The exact
+order also numbers the nodes in records, and so decides the generated code and its tuning key.
+"""
 
 from collections.abc import Container, Iterable, Mapping
 

@@ -99,7 +99,7 @@ class Weight:
         return decode(self.values[index], scales, self.format.group if self.format else 0, dtype)
 
     def rounded(self, format: Format, encode: Encoder | None = None) -> "Weight":
-        """`encode` may round in a better way, and change the rows' length."""
+        """Returns the weight rounded to `format`. A given `encode` rounds instead, and may pad the rows."""
         encode = encode or partial(format.encode, weights=True)
         wide = format.number.bits < 8  # Compensated rounding takes a Python step for each column of a slab.
         parts = [encode(self.dense(np.float32, slab)) for slab in self.slabs(SLAB_SIZE * (32 if wide else 1))]

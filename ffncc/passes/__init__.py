@@ -1,4 +1,4 @@
-"""Passes: a graph goes in, and a graph with the same meaning within the tolerance comes out."""
+"""The list of passes. Each takes a graph, and gives one with the same meaning within the tolerance."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Without an activation between them, two matmuls are one: w2 (w1 x + b1) = (w2 w1) x + w2 b1."""
+"""Merges two matmuls with no activation between them: w2 (w1 x + b1) = (w2 w1) x + w2 b1."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ def drop_identity(node: Node) -> tuple[Node, str] | None:
 
 
 def collapse(node: Node) -> tuple[Node, str] | None:
-    """Fires only if the product has fewer weights than its factors, and float32 can hold it."""
+    """Merges matmuls or biases, if the result has fewer weights and float32 can hold it."""
     match node:
         case MatMul(MatMul(x, first), second):
             bias = None

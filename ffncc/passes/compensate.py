@@ -1,4 +1,4 @@
-"""Rounding weights a column at a time, with each column's error pushed into those still to come.
+"""Rounds weights a column at a time, and pushes each column's error into the columns still to come.
 
 This is GPTQ's rule (Frantar et al. 2022, arXiv:2210.17323). It moves the error to directions in which
 tokens like the sample's are small.
@@ -38,7 +38,7 @@ def compensated(format: Format, tokens: Array) -> Callable[[Array], tuple[Array,
 
 
 def _spread(tokens: Array) -> Array:
-    """Entry (k, j), for j < k, is the share of column j's error that column k must take back."""
+    """Returns a matrix whose entry (k, j), for j < k, is the share of column j's error that k takes back."""
     energy = tokens.T @ tokens
     energy[np.diag_indices_from(energy)] += _DAMPING * np.trace(energy) / len(energy) + 1e-20
     # energy = U D Uᵀ with U upper triangular: Cholesky's factor of the matrix read backwards.
@@ -47,7 +47,7 @@ def _spread(tokens: Array) -> Array:
 
 
 def _round(columns: Array, spread: Array, least: int, most: int) -> None:
-    """In place. `columns` has a row for each column of weights."""
+    """Rounds `columns` in place. It has a row for each column of weights."""
     errors = np.empty_like(columns)
     for start in range(0, len(columns), _BLOCK):
         block = slice(start, start + _BLOCK)

@@ -17,6 +17,8 @@ Rule = Callable[[Node], tuple[Node, str] | None]
 
 @dataclass(frozen=True)
 class Pass:
+    """A named step from a graph to a new graph."""
+
     name: str
     run: Callable[[Graph], Changed]
 

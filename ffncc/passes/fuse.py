@@ -15,12 +15,12 @@ from ffncc.passes.driver import Changed
 MAX_MEMBERS = 64
 
 # Each channel of these depends only on that channel of their inputs.
-_ELEMENTWISE = ir.Bias | ir.Scale | ir.Activation | ir.Clip | ir.Multiply | ir.Residual | ir.Pointwise
+ELEMENTWISE = ir.Bias | ir.Scale | ir.Activation | ir.Clip | ir.Multiply | ir.Residual | ir.Pointwise
 # These need other channels or rows of their input, so they read it from memory.
 _READS_MEMORY = MatMul | ir.Norm | ir.Slice | ir.Dispatch | ir.Combine
 # A matmul's tile has only part of a row, and among experts does not know its token.
 _WHOLE_ROW = ir.Norm | ir.Reduce | ir.Dispatch
-_MEMBER = _ELEMENTWISE | _READS_MEMORY
+_MEMBER = ELEMENTWISE | _READS_MEMORY
 
 
 def fuse(graph: Graph) -> Changed:
@@ -43,7 +43,7 @@ def fuse(graph: Graph) -> Changed:
 
 
 def _groups(graph: Graph) -> dict[Node, list[Node]]:
-    """By each value that is stored, the nodes that are computed with it, last first."""
+    """Maps each value that is stored to the nodes that are computed with it, last first."""
     groups: dict[Node, list[Node]] = {}
     root_of: dict[Node, Node] = {}
     outputs = set(graph.roots)
@@ -60,7 +60,7 @@ def _may_join(node: Node, readers: list[Node], group: list[Node]) -> bool:
     if not isinstance(node, _MEMBER) or len(group) >= MAX_MEMBERS:
         return False
     if not all(
-        isinstance(r, ir.Reduce) or (isinstance(r, _ELEMENTWISE) and r.width == node.width) for r in readers
+        isinstance(r, ir.Reduce) or (isinstance(r, ELEMENTWISE) and r.width == node.width) for r in readers
     ):
         return False
     anchors = [member for member in group if isinstance(member, MatMul)]

@@ -10,7 +10,7 @@ AMPLIFICATION = 100
 
 
 def forms_of(function: str) -> list[GeluForm]:
-    """The most accurate comes first. A function that is no GELU has none."""
+    """Returns a GELU's forms, the most accurate first. Any other function has none."""
     return [form for form in FORMS.values() if form.function == function]
 
 
@@ -21,7 +21,7 @@ def cheapest_form(function: str, budget: float) -> GeluForm:
 
 
 def choose_gelu(name: str, budget: float) -> Rule:
-    """`budget` is the relative error in a token's output that `auto` may spend."""
+    """Returns the rule that picks forms. `auto` may spend `budget`, a relative error in a token's output."""
     if name != "auto" and name not in FORMS:
         raise InputError(f"gelu is {name!r}; set it to auto, or one of: {', '.join(FORMS)}")
 

@@ -1,4 +1,4 @@
-"""Nodes that estimate each token's error while the block runs, so that a risky token can be redone.
+"""Adds nodes that estimate each token's error while the block runs, so that a risky token can be redone.
 
 Rounding is taken to be noise. Each value carries the variance of its channels as a few terms, which
 pointwise nodes multiply by their slopes. A matmul or a norm mixes channels, and sums its input's terms
@@ -24,12 +24,12 @@ _LARGEST = float(np.finfo(np.float32).max)
 # Outputs so small that their squares vanish are always redone.
 _LEAST_VARIANCE = 1e-34
 _MOST_TERMS = 4
-# Noise in many channels averages out. The loudest channel's does not, so its variance counts this many
+# Noise in many channels averages out. The noisiest channel's does not, so its variance counts this many
 # times more: alone, it is then covered to over four deviations.
-_LOUDEST = 11
-# Nor does that along a matrix's strongest direction. With the least margin, these cover five deviations.
-_LOUDEST_DIRECTION, _REST = 15, 0.6
-_OPEN_DIRECTION = 30  # Through open units, that direction is up to twice as strong as their share says.
+_WORST_CHANNEL = 11
+# Nor does noise along a matrix's strongest direction. With the least margin, these cover five deviations.
+_STRONGEST_DIRECTION, _REST = 15, 0.6
+_ACTIVE_DIRECTION = 30  # Through active units, that direction is up to twice as strong as their share says.
 _NEGLIGIBLE = 0.01
 # Noise can lift a value over a ReLU's kink from this many deviations below it.
 _KINK_DEVIATIONS = 4
@@ -38,7 +38,7 @@ _GATE_DEVIATIONS = 2  # A smooth gate's mean slope, over a rise of four, is abou
 
 @dataclass(frozen=True, eq=False)
 class _Term:
-    """A channel's variance is `scalar` × (`slope` × `spread`)². None stands for 1.
+    """One term of a channel's variance: `scalar` × (`slope` × `spread`)². None stands for 1.
 
     `scalar` has one number for each token, `slope` one for each token and channel, and `spread` is fixed.
     """
@@ -55,13 +55,12 @@ Variance = dict[Hashable, _Term]
 def squared_error(
     exact: Graph, lossy: Graph, roundings: Sequence[Rounding], ceilings: Sequence[float] = ()
 ) -> Node | None:
-    """The estimate for the worst output, from the values of `lossy`: `exact` after those roundings.
+    """Returns a node that estimates the worst output's squared error. `lossy` is `exact`, rounded.
 
     An output whose norm is past its one of `ceilings` is judged as if it were only that large.
     """
-    return _Estimator(exact, _twins(exact, lossy), roundings).worst(
-        dict(zip(exact.outputs, ceilings, strict=False))
-    )
+    estimator = _Estimator(exact, _lossy_counterparts(exact, lossy), roundings)
+    return estimator.worst(dict(zip(exact.outputs, ceilings, strict=False)))
 
 
 def add_guard(squares: Node, margin: float, exact: Graph, tolerance: float) -> Callable[[Graph], Changed]:
@@ -73,23 +72,23 @@ def add_guard(squares: Node, margin: float, exact: Graph, tolerance: float) -> C
     )
 
 
-def _twins(exact: Graph, lossy: Graph) -> dict[Node, Node]:
-    """Each node of `exact` as `lossy` computes it. They differ only in forms, and before matmuls."""
-    twins = dict(zip(exact.outputs, lossy.outputs, strict=True))
+def _lossy_counterparts(exact: Graph, lossy: Graph) -> dict[Node, Node]:
+    """Maps each node of `exact` to its copy in `lossy`. They differ only in forms, and before matmuls."""
+    counterparts = dict(zip(exact.outputs, lossy.outputs, strict=True))
     for node in reversed(exact.nodes):
-        sources = twins.setdefault(node, node).inputs
+        sources = counterparts.setdefault(node, node).inputs
         if isinstance(node, ir.MatMul):
             source = sources[0].inputs[0] if isinstance(sources[0], ir.Quantize) else sources[0]
             sources = source.x.inputs if isinstance(source, ir.Rotate) else (source,)
-        twins.update(zip(node.inputs, sources, strict=True))
-    return twins
+        counterparts.update(zip(node.inputs, sources, strict=True))
+    return counterparts
 
 
 class _Estimator:
     def __init__(self, graph: Graph, lossy: Mapping[Node, Node], roundings: Sequence[Rounding]) -> None:
         self.graph, self.lossy = graph, lossy
         self.roundings = {name: rounding for rounding in roundings for name in rounding.matrices}
-        self.bent: set[Node] = set()  # values whose channels meet a slope before they are mixed
+        self.nonlinear: set[Node] = set()  # values whose channels meet a slope before they are mixed
         self.importance: dict[Node, Array] = {}
         self.columns: dict[Node, Array] = {}
         self._weigh_channels()
@@ -100,9 +99,8 @@ class _Estimator:
     def worst(self, ceilings: Mapping[Node, float]) -> Node | None:
         for node in self.graph.nodes:
             variance = self._variance(node)
-            self.variances[node] = (
-                self._flattened(node, variance) if len(variance) > _MOST_TERMS else variance
-            )
+            too_many = len(variance) > _MOST_TERMS
+            self.variances[node] = self._flattened(node, variance) if too_many else variance
         worst = None
         for output in dict.fromkeys(self.graph.outputs):
             if variance := self.variances[output]:
@@ -115,7 +113,7 @@ class _Estimator:
         return worst
 
     def _weigh_channels(self) -> None:
-        """How much each channel's variance counts at the outputs, as far as the weights alone tell."""
+        """Works out from the weights how much each channel's variance counts at the outputs."""
         outputs = set(self.graph.outputs)
         for node in reversed(self.graph.nodes):
             own = self.importance.get(node, np.zeros(node.width)) + (node in outputs)
@@ -126,9 +124,9 @@ class _Estimator:
             elif isinstance(node, ir.Norm | ir.Scale):
                 own = own * np.square(_gain(node)).reshape(-1, node.width).mean(axis=0)
             if isinstance(node, ir.Activation | ir.Multiply) or (
-                node in self.bent and isinstance(node, ir.Bias)
+                node in self.nonlinear and isinstance(node, ir.Bias)
             ):
-                self.bent.update(node.inputs)
+                self.nonlinear.update(node.inputs)
             for source in node.inputs:
                 share = own / (own.mean() or 1) if len(own) == source.width else np.ones(source.width)
                 self.importance[source] = self.importance.get(source, 0) + share
@@ -161,11 +159,8 @@ class _Estimator:
         return variance
 
     def _product(self, node: ir.MatMul, incoming: Variance) -> Variance:
-        importance, rounded, rounding = (
-            self.importance[node],
-            self.lossy[node],
-            self.roundings.get(node.w.name),
-        )
+        importance, rounded = self.importance[node], self.lossy[node]
+        rounding = self.roundings.get(node.w.name)
         assert isinstance(rounded, ir.MatMul)
         totals = [self._total(node.x, incoming, self.columns[node])] if incoming else []
         if rounding and rounding.rotates:
@@ -173,28 +168,26 @@ class _Estimator:
             weighed = (rows * importance).sum(axis=-1, keepdims=True)
             ratios = (errors * importance).sum(axis=-1, keepdims=True) / (weighed + 1e-300)
             gain = weighed
-            if node not in self.bent:
-                by_channel = weighed + _LOUDEST * (rows * importance).max(axis=-1, keepdims=True)
-                by_direction = _REST * weighed + _LOUDEST_DIRECTION * most_gain([rounded.w], importance)
+            if node not in self.nonlinear:
+                by_channel = weighed + _WORST_CHANNEL * (rows * importance).max(axis=-1, keepdims=True)
+                by_direction = _REST * weighed + _STRONGEST_DIRECTION * most_gain([rounded.w], importance)
                 gain = np.maximum(by_channel, by_direction)
             totals.append(self._times(ir.Noise(rounded.x, self._vector(rounded.x, 1, ratios)), gain))
         else:
             rows = sums_of_squares(node.w, None) if totals or rounding else np.ones(1)
             if rounding:
-                formats = [
-                    precision_of(rounded).inputs,
-                    *[rounded.w.format] * (rounded.w.number is not node.w.number),
-                ]
+                weights = rounded.w.format if rounded.w.number is not node.w.number else None
+                formats = precision_of(rounded).inputs, weights
                 noise = math.hypot(*(f.number.noise for f in formats if f and isinstance(f.number, Float)))
                 own: Variance = {node: _Term(None, self.lossy[node.x], np.full(1, noise))}
                 totals.append(self._total(node.x, own, self.columns[node]))
-        if together := self._in_step(node, incoming):
-            total = self._operand(together, self._sum(totals))
-            totals = [apply("maximum", total, apply("add", together, apply("multiply", total, _REST)))]
+        if correlated := self._correlated_noise(node, incoming):
+            total = self._operand(correlated, self._sum(totals))
+            totals = [apply("maximum", total, apply("add", correlated, apply("multiply", total, _REST)))]
         return self._spread_over(node, totals, rows)
 
-    def _in_step(self, down: ir.MatMul, incoming: Variance) -> Node | None:
-        """Hidden units share their input's noise. A token that opens many alike ones adds it up in full."""
+    def _correlated_noise(self, down: ir.MatMul, incoming: Variance) -> Node | None:
+        """Estimates the input noise that similar active hidden units share, which adds up in full."""
         if not isinstance(down.x, ir.Activation) or down.x.function not in ("relu", *GATES):
             return None
         up = down.x.x.x if isinstance(down.x.x, ir.Bias) else down.x.x
@@ -204,25 +197,24 @@ class _Estimator:
         assert isinstance(rounded, ir.MatMul)
         inputs = precision_of(rounded).inputs
         finer = (inputs.number.bits if inputs else 32) - rounded.w.number.bits
-        shared = (
-            1 if self.variances[up.x] else 1 / (1 + 4.0**finer)
-        )  # Each unit's weights round on their own.
+        # Only the input's noise is shared, since each unit's weights round on their own.
+        shared = 1 if self.variances[up.x] else 1 / (1 + 4.0**finer)
         if shared < _NEGLIGIBLE:
             return None
 
-        def all_open(variances: Array) -> Array:
+        def all_active(variances: Array) -> Array:
             return np.asarray((variances * self.columns[down]).sum(axis=-1, keepdims=True) + 1e-150)
 
         # Through a norm's divisor, even a channel of no importance moves all the others.
         importance = np.maximum(self.importance[down], 1)
-        strongest = most_gain([rounded.w, down.w], importance) / all_open(sums_of_squares(rounded.w, None))
-        # That direction's part of the noise grows with the share of the units that are open.
-        growth = _OPEN_DIRECTION * shared * strongest / all_open(np.square(self.variances[up][up].spread))
+        strongest = most_gain([rounded.w, down.w], importance) / all_active(sums_of_squares(rounded.w, None))
+        # That direction's part of the noise grows with the share of the units that are active.
+        growth = _ACTIVE_DIRECTION * shared * strongest / all_active(np.square(self.variances[up][up].spread))
         passed = self.passed[term]
         return product(term.scalar, apply("multiply", passed, self._times(passed, growth)))
 
     def _spread_over(self, node: Node, totals: Sequence[Node | float], profile: Array) -> Variance:
-        """One term of that shape, whose variances add up, by their importance, to the totals."""
+        """Returns one term shaped like `profile`, whose variances add up, by importance, to the totals."""
         if not totals:
             return {}
         profile = profile / ((profile * self.importance[node]).sum(axis=-1, keepdims=True) + 1e-300)
@@ -232,9 +224,8 @@ class _Estimator:
         return {node: _Term(None, None, np.sqrt(profile * total))}
 
     def _flattened(self, node: Node, variance: Variance) -> Variance:
-        return self._spread_over(
-            node, [self._total(node, variance, self.importance[node])], np.ones(node.width)
-        )
+        total = self._total(node, variance, self.importance[node])
+        return self._spread_over(node, [total], np.ones(node.width))
 
     def _mixed(self, node: ir.Norm | ir.Reduce | ir.Dispatch | ir.Combine, incoming: Variance) -> Variance:
         profile = np.square(_gain(node)) if isinstance(node, ir.Norm) else np.ones(node.width)
@@ -256,7 +247,7 @@ class _Estimator:
         return self._spread_over(node, [total], profile)
 
     def _at_its_steepest(self, node: Node, incoming: Variance) -> Node:
-        """A gate that noise has closed hides that noise, so its slope is taken where it may truly be."""
+        """Moves a gate's input up by its noise, since a gate that noise has closed would hide that noise."""
         lossy = self.lossy[node]
         if not isinstance(lossy, ir.Activation) or lossy.function not in GATES:
             return lossy
@@ -268,7 +259,7 @@ class _Estimator:
         return replace(lossy, x=x)
 
     def _rectified(self, x: Node, term: _Term) -> _Term:
-        """Most of a trained ReLU layer's units lie far below the kink, and pass no noise at all."""
+        """Passes a term through a ReLU. Most units of a trained layer lie far below 0, and pass no noise."""
         if term.slope or not term.scalar:
             return term
         depth = self._times(x, 1 / (_KINK_DEVIATIONS * term.spread + 1e-300) * np.ones(x.width))
@@ -296,9 +287,9 @@ class _Estimator:
             square = term.slope and apply("multiply", term.slope, term.slope)
             if square and square.width > 1:
                 each = self._times(square, fixed)
-                loudest = apply("multiply", ir.Reduce(each, "max"), _LOUDEST)
+                worst = apply("multiply", ir.Reduce(each, "max"), _WORST_CHANNEL)
                 self.passed[term] = ir.Reduce(each, "sum")
-                totals.append(product(term.scalar, apply("add", self.passed[term], loudest)))
+                totals.append(product(term.scalar, apply("add", self.passed[term], worst)))
             elif scalar := product(term.scalar, square) if square else term.scalar:
                 totals.append(self._times(scalar, fixed.sum(axis=-1, keepdims=True)))
             else:
@@ -320,14 +311,13 @@ class _Estimator:
         return ir.Scale(node, self._vector(node, node.width, fixed))
 
     def _vector(self, beside: Node, width: int, values: Array) -> Weight:
-        """Even one number is a weight, so that layers that differ only in their weights share one build."""
+        """Makes a weight of `values`, even of one number, so that equal layers share one build."""
         self.vectors += 1
         shape = (beside.route.experts, width) if beside.route else (width,)
         if values.ndim > len(shape):
             values = values.max(axis=0)
-        return Weight(
-            f"guard.{self.vectors}", np.broadcast_to(values.clip(max=_LARGEST), shape).astype(np.float32)
-        )
+        finite = np.broadcast_to(values.clip(max=_LARGEST), shape)
+        return Weight(f"guard.{self.vectors}", finite.astype(np.float32))
 
 
 def _steepened(term: _Term, slope: Slope) -> _Term:
@@ -337,7 +327,7 @@ def _steepened(term: _Term, slope: Slope) -> _Term:
 
 
 def _added(a: _Term, b: _Term) -> _Term:
-    """Two paths from one source, taken to add up in full."""
+    """Adds the terms of two paths from one source, taking them to be fully correlated."""
     if a.slope is b.slope:
         return replace(a, spread=a.spread + b.spread)
     sizes = (apply("abs", term.slope) if term.slope else 1.0 for term in (a, b))

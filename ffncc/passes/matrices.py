@@ -1,4 +1,4 @@
-"""What a matrix does to noise, and how much its rounding adds. Each is read a slab at a time."""
+"""Measures how a matrix amplifies noise, and how much its rounding adds, reading a slab at a time."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _POWER_STEPS = 5  # enough to find a direction that stands out
 
 
 def sums_of_squares(matrix: Weight, weights: Array | None) -> Array:
-    """Of each expert: the sums of each row's squares, or with `weights` for the rows, of each column's."""
+    """Sums the squares of each row or, with `weights` for the rows, of each column; for each expert."""
     totals = np.zeros((*matrix.shape[:-2], matrix.shape[-2 if weights is None else -1]))
     for slab in matrix.slabs():
         assert isinstance(slab, tuple)
@@ -25,7 +25,7 @@ def sums_of_squares(matrix: Weight, weights: Array | None) -> Array:
 
 
 def most_gain(matrices: Sequence[Weight], weights: Array) -> Array:
-    """Of each expert: the largest squared singular value of those in turn, with `weights` for the outputs."""
+    """Estimates the largest squared singular value of a chain of `matrices`, with weighted outputs."""
     direction = np.random.default_rng(0).standard_normal((*matrices[0].shape[:-2], matrices[0].shape[-1]))
     for _ in range(_POWER_STEPS):
         direction /= np.linalg.norm(direction, axis=-1, keepdims=True) + 1e-300
@@ -51,9 +51,9 @@ def _backward(vector: Array, matrix: Weight) -> Array:
 
 
 def rounding_errors(exact: Weight, rounded: Weight, rounding: Rounding) -> Array:
-    """The mean square of each row's."""
+    """Returns the mean squared rounding error of each row."""
     errors = np.zeros(exact.shape[:-1])
     for slab in exact.slabs():
-        difference = rounding.turned_weights(exact.dense(np.float32, slab)) - rounded.dense(np.float32, slab)
+        difference = rounding.rotated_weights(exact.dense(np.float32, slab)) - rounded.dense(np.float32, slab)
         errors[slab] = np.square(difference, dtype=np.float64).mean(axis=-1)
     return errors

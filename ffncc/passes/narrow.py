@@ -18,11 +18,9 @@ def narrow_weights(graph: Graph) -> Changed:
 
 
 def _narrowed(weight: Weight) -> Weight | None:
-    values = weight.values
+    values, slabs = weight.values, weight.slabs()
     for dtype in (BFLOAT16, np.dtype(np.float16)) if values.dtype == np.float32 and not weight.format else ():
         with np.errstate(over="ignore"):
-            if all(
-                np.array_equal(values[s].astype(dtype).astype(np.float32), values[s]) for s in weight.slabs()
-            ):
+            if all(np.array_equal(values[s].astype(dtype).astype(np.float32), values[s]) for s in slabs):
                 return Weight(weight.name, values.astype(dtype))
     return None

@@ -20,7 +20,7 @@ from ffncc.passes.driver import Changed
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """The precision of the matmuls by `matrices`, which read one input.
+    """The planner's choice of precision for the matmuls by `matrices`, which all read one input.
 
     For integers, that input is divided by `balance` and the matrices' columns are multiplied by it.
     Weights of under 8 bits are rounded so as to keep their products with `tokens`, some rows of that input.
@@ -32,7 +32,7 @@ class Rounding:
     tokens: Array | None = None
 
     def _factors(self, width: int) -> Array:
-        """With fixed random signs, so that no likely pattern in a token lines up with the rotation."""
+        """Returns the input's scales. Random signs keep likely patterns out of line with the rotation."""
         signs = np.where(np.random.default_rng(0).random(width) < 0.5, -1, 1) / np.sqrt(size_for(width))
         return np.asarray(signs if self.balance is None else signs / self.balance, np.float32)
 
@@ -42,11 +42,11 @@ class Rounding:
             f and f.is_integer and not f.group for f in (self.precision.inputs, self.precision.weights)
         )
 
-    def turned_inputs(self, rows: Array) -> Array:
+    def rotated_inputs(self, rows: Array) -> Array:
         width = rows.shape[-1]
         return rotate(rows * self._factors(width), size_for(width)) if self.rotates else rows
 
-    def turned_weights(self, rows: Array) -> Array:
+    def rotated_weights(self, rows: Array) -> Array:
         size, factors = size_for(rows.shape[-1]), self._factors(rows.shape[-1])
         return rotate(rows * (1 / (size * factors)), size) if self.rotates else rows
 
@@ -62,9 +62,9 @@ class Rounding:
 
     def encoder(self, format: Format) -> Encoder:
         if isinstance(format.number, SubByteInteger) and self.tokens is not None:
-            encode = compensated(format, self.turned_inputs(self.tokens))
-            return lambda rows: encode(self.turned_weights(rows))
-        return lambda rows: format.encode(self.turned_weights(rows), weights=True)
+            encode = compensated(format, self.rotated_inputs(self.tokens))
+            return lambda rows: encode(self.rotated_weights(rows))
+        return lambda rows: format.encode(self.rotated_weights(rows), weights=True)
 
 
 def quantize(roundings: Sequence[Rounding]) -> Callable[[Graph], Changed]:

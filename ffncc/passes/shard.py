@@ -6,26 +6,10 @@ from typing import Generic, Literal, TypeVar
 
 import numpy as np
 
-from ffncc.ir import (
-    Activation,
-    Array,
-    Bias,
-    Clip,
-    Combine,
-    Dispatch,
-    Graph,
-    Input,
-    MatMul,
-    Multiply,
-    Node,
-    Norm,
-    Pointwise,
-    Residual,
-    Routing,
-    Scale,
-    Weight,
-)
+from ffncc import ir
+from ffncc.ir import Array, Combine, Graph, Input, MatMul, Node, Routing, Weight
 from ffncc.ir.walk import substitute
+from ffncc.passes.fuse import ELEMENTWISE
 from ffncc.passes.split import split_matmuls
 from ffncc.support.errors import InputError, UnsupportedError
 
@@ -78,7 +62,7 @@ def cut(weight: Weight, region: Region) -> Weight:
 
 
 def shard(graph: Graph, rank: int, ranks: int, split: Split = "hidden", read: Read = cut) -> Shard[Graph]:
-    """With `hidden`, a rank has a run of every FFN's hidden units; with `experts`, a run of whole experts."""
+    """Returns a rank's part: some of each FFN's hidden units or, split by `experts`, some whole experts."""
     if not 0 <= rank < ranks:
         raise InputError(f"rank is {rank}; set it between 0 and {ranks - 1}")
     if split not in ("hidden", "experts"):
@@ -133,9 +117,9 @@ def _last_sum(node: Node) -> tuple[Node, Input | None]:
     """The last value that is a sum over hidden units or experts, and the input that is added after it."""
     skip = None
     while True:
-        if isinstance(node, Residual) and isinstance(node.skip, Input) and skip is None:
+        if isinstance(node, ir.Residual) and isinstance(node.skip, Input) and skip is None:
             skip = node.skip
-        elif not isinstance(node, Norm | Scale | Bias | Pointwise) or len(node.inputs) > 1:
+        elif not isinstance(node, ir.Norm | ir.Scale | ir.Bias | ir.Pointwise) or len(node.inputs) > 1:
             return node, skip
         node = node.inputs[0]
 
@@ -166,25 +150,24 @@ class _Splitter:
             case MatMul(x, w):
                 span = self.span(x.width, "hidden units")
                 return MatMul(self.hidden(x, (*lead, span)), self.read(w, (*lead, _ALL, span)))
-            case Residual(x, skip):
+            case ir.Residual(x, skip):
                 first, second = self.partial(x), self.partial(skip)
-                return Residual(first, second) if first and second else first or second
-            case Bias(x, b) if term := self.partial(x):
+                return ir.Residual(first, second) if first and second else first or second
+            case ir.Bias(x, b) if term := self.partial(x):
                 # A bias that a router's weight multiplies cannot wait for the sum, so one rank adds it.
-                return Bias(term, self.read(b, ())) if self.rank == 0 else term
+                return ir.Bias(term, self.read(b, ())) if self.rank == 0 else term
             case Combine(x) if term := self.partial(x):
                 return Combine(term)
-            case Multiply(x, by) if by.width == 1 and (term := self.partial(x)):
-                return Multiply(term, self.whole(by))
+            case ir.Multiply(x, by) if by.width == 1 and (term := self.partial(x)):
+                return ir.Multiply(term, self.whole(by))
         raise self._unsupported(node)
 
     def hidden(self, node: Node, region: Region) -> Node:
         if node in self.cut:
             return self.cut[node]
-        is_elementwise = isinstance(node, Bias | Scale | Activation | Clip | Multiply | Pointwise | Residual)
         if isinstance(node, MatMul):
             self.cut[node] = MatMul(self.whole(node.x), self.read(node.w, region))
-        elif is_elementwise and all(source.width == node.width for source in node.inputs):
+        elif isinstance(node, ELEMENTWISE) and all(source.width == node.width for source in node.inputs):
             self.cut[node] = node.rebuilt(
                 lambda source: self.hidden(source, region), lambda weight: self.read(weight, region)
             )
@@ -208,7 +191,7 @@ class _Splitter:
         def own(weight: Weight) -> Weight:
             return Weight(weight.name, self.read(weight, (slice(number, number + 1),)).values[0])
 
-        if isinstance(node, Dispatch):
+        if isinstance(node, ir.Dispatch):
             return self.whole(node.x)
         return node.rebuilt(lambda source: self.expert(source, number), own)
 

@@ -1,4 +1,4 @@
-"""How much an elementwise node can magnify a small error in each of its operands."""
+"""Bounds how much an elementwise node can magnify a small error in each of its operands."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -21,8 +21,8 @@ def product(a: Node | None, b: Node) -> Node:
     return apply("multiply", a, b) if a else b
 
 
-# x · sigmoid(x) and its kin have slopes from −0.13 to 1.13. Each is bounded by a ramp from 0.12 to 1.1, which
-# has this value and this rise at 0.
+# x · sigmoid(x) and the gates like it have slopes from −0.13 to 1.13. Each is bounded by a ramp from 0.12
+# to 1.1, which has this value and this rise at 0.
 GATES = {
     "gelu": (0.55, 0.64),
     "gelu_tanh": (0.55, 0.64),
@@ -68,15 +68,13 @@ _SCALARS: dict[tuple[str, int], Callable[..., Slope]] = {
 
 
 def _less_one(y: Node, value: Slope) -> Slope:
-    return (
-        apply("subtract", apply("where", y, value, value), 1.0)
-        if isinstance(value, Node | Weight)
-        else value - 1
-    )
+    if isinstance(value, Node | Weight):
+        return apply("subtract", apply("where", y, value, value), 1.0)
+    return value - 1
 
 
 def slopes(node: Node) -> Iterator[tuple[int, tuple[Slope, ...]]]:
-    """For each operand that is a value: its place, and factors of a bound on the node's slope in it."""
+    """Yields the index of each operand that is a node, and the factors of a bound on the slope in it."""
     match node:
         case ir.Activation(x, function, slope=slope) if function in GATES:
             yield 0, _ramp(x, GATES[function][0], GATES[function][1] * (slope or 1))
@@ -86,10 +84,8 @@ def slopes(node: Node) -> Iterator[tuple[int, tuple[Slope, ...]]]:
             yield from enumerate([(by,), (x,)])
         case ir.Pointwise(function, operands):
             for place in (place for place, operand in enumerate(operands) if isinstance(operand, Node)):
-                yield (
-                    place,
-                    (_SCALARS[key](node, *operands) if (key := (function, place)) in _SCALARS else 1.0,),
-                )
+                bound = _SCALARS.get((function, place))
+                yield place, (bound(node, *operands) if bound else 1.0,)
         case _:
             yield from enumerate([()] * len(node.inputs))
 

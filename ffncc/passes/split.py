@@ -1,4 +1,4 @@
-"""A matmul whose product is only ever read in slices becomes one for each: a gate and an up, say."""
+"""Splits a matmul whose product is only read in slices into one for each slice, such as a gate and an up."""
 
 from ffncc.ir import Bias, Graph, MatMul, Node, Slice, Weight
 from ffncc.passes.driver import Changed

@@ -1,4 +1,4 @@
-"""Integers that only a stored graph brings to a backend, as nodes that every backend knows."""
+"""Expands integer formats that only stored graphs have into nodes that every backend knows."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ffncc.ir.rotation import hadamard
 
 
 def ungroup(node: Node) -> tuple[Node, str] | None:
-    """Those with a scale for each group."""
+    """Expands integers that have a scale for each group of a row."""
     match node:
         case MatMul(x, Weight(format=Format(group=group)) as w) if group:
             return MatMul(x, Weight(w.name, w.dense())), f"{w.name} as float32"
@@ -20,7 +20,7 @@ def ungroup(node: Node) -> tuple[Node, str] | None:
 
 
 def spell_out_bytes(node: Node) -> tuple[Node, str] | None:
-    """Those of an ONNX export."""
+    """Expands the unsigned 8-bit integers of an ONNX export."""
     match node:
         case MatMul(x, Weight(number=Int8Unsigned()) as w):
             return MatMul(x, Weight(w.name, w.dense())), f"{w.name} as float32"
@@ -30,7 +30,7 @@ def spell_out_bytes(node: Node) -> tuple[Node, str] | None:
 
 
 def _rotated(node: Rotate) -> Node:
-    """A kernel rotates only on the way to integers of its own."""
+    """Expands a rotation into matmuls, since a kernel rotates only on the way to its own integers."""
     x, size = node.x, node.size
     runs = [Slice(x, start, min(start + size, x.width)) for start in range(0, x.width, size)]
     experts = (x.route.experts,) if x.route else ()

@@ -24,7 +24,7 @@ def write(graph: Graph, path: Path, rank: int, options: Options) -> Kernel:
 
 
 def abilities(options: Options) -> Abilities:
-    """Measured in ONNX Runtime on Zen 3, with two threads and weights that stay in cache.
+    """Returns costs measured in ONNX Runtime on Zen 3, with two threads and weights that stay in cache.
 
     Integers gain least there, without VNNI or a wait for memory, and these are a slow run's costs.
     No other format is faster: the runtime widens 16-bit weights as it loads them.

@@ -23,7 +23,7 @@ _CARRIERS = ir.MatMul | ir.Bias | ir.Scale | ir.Multiply | ir.Residual | ir.Comb
 
 @dataclass(frozen=True)
 class FormulaOps:
-    """`ffncc.ir.activations.Ops`, as ONNX nodes."""
+    """Implements the `Ops` of activation formulas as ONNX nodes."""
 
     b: Builder
 

@@ -1,4 +1,4 @@
-"""Writing ONNX nodes as arithmetic. Weights are only pointed at, so that they can be streamed out."""
+"""Writes ONNX nodes with Python's operators. Weights are only pointed at, so they can be streamed out."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,8 @@ from ffncc.ir.onnx_origin import Piece
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """An ONNX value, whose operators add nodes to its builder."""
+
     builder: "Builder"
     inner: onnx_ir.Value
 
@@ -42,7 +44,7 @@ CHANNELS = [1]
 
 
 class Builder:
-    """Adds to `graph`. An initializer's name has a dot, so it is no input's."""
+    """Adds nodes and initializers to `graph`. Initializers' names have a dot, so none is an input's."""
 
     def __init__(self, graph: onnx_ir.Graph) -> None:
         self._tape = onnx_ir.tape.Tape(graph)
@@ -64,7 +66,7 @@ class Builder:
         return self._initializer((array.dtype, array.shape, array.tobytes()), "constant", array)
 
     def number(self, value: float) -> Value:
-        """For a number of any type, such as NumPy's."""
+        """Returns the constant for a number of any type, such as NumPy's."""
         return self.value(float(value))
 
     def stored(self, piece: Piece) -> Value:
@@ -74,11 +76,11 @@ class Builder:
         return value
 
     def integers(self, weight: Weight, *expert: int) -> Value:
-        """They lie as (in, out), which is how MatMulInteger takes them."""
+        """Returns a weight's integers as (in, out), which is how MatMulInteger takes them."""
         return self.stored(Piece(weight, "values", expert, transposed=True))
 
     def weight(self, weight: Weight, *expert: int) -> Value:
-        """In float32. The file holds it as narrow as the graph does, and a runtime widens it as it loads."""
+        """Returns a weight as float32. The file keeps the graph's type, and a runtime widens it on load."""
         if weight.scales is None:
             values = self.stored(Piece(weight, "values", expert))
             return values if weight.values.dtype == np.float32 else values.to()

@@ -11,12 +11,12 @@ from ffncc_backends.onnx.builder import CHANNELS, Value
 
 
 def _top(x: Value, count: int, axis: int) -> list[Value]:
-    """The values and their places. ONNX's TopK gives a tie to the lower index, as the rule does."""
+    """Returns the best values and their indices. ONNX's TopK gives a tie to the lower index, as rules do."""
     return x.builder.ops("TopK", 2, x, [count], axis=axis)
 
 
 def _choose(scores: Value, route: Route) -> Value:
-    """`Routing.choose`, with a token more: before 1.32, ONNX Runtime's TopK of none kills the process."""
+    """Emits `Routing.choose` with one extra token: before 1.32, ONNX Runtime crashes on an empty TopK."""
     b, rule = scores.builder, route.rule
     merit = (scores + b.weight(route.bias) if route.bias else scores).op("Pad", [0, 0, 1, 0])
     if rule.groups > 1:
@@ -56,7 +56,7 @@ class Assignment:
         return vectors.op("Gather", self.experts)
 
     def product(self, x: Value, multiply: Callable[[Value, int], Value]) -> Value:
-        """`multiply` gets each expert's rows and its number. A product of no rows reads no weights."""
+        """Calls `multiply` with each expert's rows and number. A product of no rows reads no weights."""
         parts = x.builder.ops("Split", self.route.experts, x, self.counts)
         return x.builder.op("Concat", *map(multiply, parts, range(len(parts))), axis=0)
 

@@ -1,4 +1,4 @@
-"""From the IR to an ONNX model of standard operators."""
+"""Lowers a graph to an ONNX model of standard operators."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ NORM_CEILING = 2.0**40
 
 @dataclass(frozen=True)
 class Lowered:
-    """`pieces` are the initializers of `model` that hold weights, by name."""
+    """An ONNX `model`, and by name the `pieces` of weights that its initializers hold."""
 
     model: onnx_ir.Model
     pieces: dict[str, Piece]
@@ -73,7 +73,7 @@ def _normalize(b: Builder, x: Value, node: n.Norm) -> Value:
 
 
 class _Lowering:
-    """Every value is a matrix with one row for each token. What no output needs is dropped afterwards."""
+    """Emits each node as a matrix with one row for each token. Dead nodes are removed afterwards."""
 
     def __init__(self, b: Builder, graph: Graph, inputs: list[Value]) -> None:
         self.b, self.hidden_tails = b, hidden_tails(graph)
@@ -149,7 +149,7 @@ class _Lowering:
 
 
 def lower(graph: Graph, rank: int) -> Lowered:
-    """The inputs and the outputs get `rank` axes."""
+    """Lowers `graph` to a model whose inputs and outputs have `rank` axes."""
     graph = graph.expanded()
     rounded = (node.format for node in graph.nodes if isinstance(node, n.Quantize))
     if graph.guard or any(f and f.group for f in (*rounded, *(weight.format for weight in graph.weights))):

@@ -1,4 +1,4 @@
-"""Streaming through weights that ONNX Runtime has mapped, so that checking an export holds no third copy."""
+"""Evicts the weights that ONNX Runtime has mapped, so that checking an export holds no third copy."""
 
 import ctypes
 import mmap

@@ -24,7 +24,7 @@ def _padded(x: Value, width: int, multiple: int) -> Value:
 
 
 def rotate(x: Value, node: Rotate) -> Value:
-    """A long run is a small matrix, with a short transform along each side."""
+    """Emits the Hadamard transform. A long run is reshaped to a matrix, and transformed along each side."""
     inner = node.size if node.size == LEAST_SIZE else _INNER_SIZE
     x = _padded(x, node.x.width, node.size).op("Reshape", [-1, inner]).op("MatMul", hadamard(inner))
     if (outer := node.size // inner) > 1:
@@ -74,12 +74,12 @@ class Levels:
         return self.levels.op("Round") * self.steps
 
     def bytes(self) -> Value:
-        """ONNX Runtime's fast kernels take unsigned inputs and signed weights."""
+        """Rounds to unsigned bytes: ONNX Runtime's fast kernels take unsigned inputs and signed weights."""
         return self.levels.op("QuantizeLinear", 1, _ZERO)
 
 
 def is_byte_product(node: MatMul) -> bool:
-    """A product in any other format is computed in float32, from the rounded numbers."""
+    """Whether a matmul runs on integers. Any other is computed in float32, from the rounded numbers."""
     rounds = isinstance(node.x, Quantize) and Precision(node.x.format, node.w.format) == BYTES
     return rounds and node.x.width <= _LONGEST_SUM
 

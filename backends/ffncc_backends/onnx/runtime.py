@@ -22,7 +22,7 @@ _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 
 
 def _never_free_inherited_sessions() -> None:
-    """Freeing a session waits for its threads, which a forked child does not have; even at exit."""
+    """Leaks sessions in a forked child: freeing one, even at exit, waits for threads that are not there."""
     for session in _sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
@@ -31,7 +31,7 @@ after_fork(_never_free_inherited_sessions)
 
 
 class _Session:
-    """ONNX Runtime's defaults, graph optimiser included, but with threads that rest between calls."""
+    """An ONNX Runtime session with its defaults and optimiser, but whose threads rest between calls."""
 
     runs_here = True
 
@@ -61,7 +61,7 @@ class _Session:
 
 
 class FileKernel(_Session):
-    """Writes a file, and runs it."""
+    """A kernel that writes an ONNX file, and runs that file."""
 
     def __init__(self, graph: Graph, path: Path, rank: int, options: Options) -> None:
         super().__init__(lowered := lower(graph, rank), options)
@@ -80,8 +80,9 @@ class FileKernel(_Session):
 
 
 class OnnxKernel(_Session):
+    """A kernel that runs in memory. Weights go as arrays, since a serialised model cannot pass 2 GB."""
+
     def __init__(self, graph: Graph, options: Options) -> None:
-        """The weights go to the runtime as arrays, since a serialised model cannot pass 2 GB."""
         super().__init__(lowered := lower(graph, 2), options)
         self._weights, self._lent = graph.weights, {}
         for name, piece in lowered.pieces.items():

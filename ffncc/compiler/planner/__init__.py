@@ -1,4 +1,4 @@
-"""Spends the tolerance: chooses the GELU form and each matmul's number format, and sets the guard."""
+"""The planner, which chooses the GELU form, each matmul's number format and the guard for a tolerance."""
 
 from ffncc.compiler.planner.search import Plan, plans
 

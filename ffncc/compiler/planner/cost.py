@@ -1,4 +1,4 @@
-"""What a plan costs: a model, so that a plan is the same however busy the machine is.
+"""Predicts a plan's time from a model, so that the plan is the same however busy the machine is.
 
 A matmul waits for its weights or for its arithmetic, and somewhat for both where the two are alike.
 """
@@ -17,7 +17,7 @@ _GUARD_SHARE = 0.3  # of `value_time`, for each of a matmul's products
 
 
 class CostModel:
-    """Times are shares of the plan that rounds nothing, averaged over the token counts."""
+    """Predicts times as shares of the exact plan's, averaged over the token counts."""
 
     def __init__(self, graph: Graph, abilities: Abilities, tokens: int | None) -> None:
         self.graph, self.abilities = graph, abilities
@@ -25,26 +25,22 @@ class CostModel:
         self.exact = {count: self._exact_time(count) for count in self.counts}
 
     def saving(self, matmuls: Iterable[MatMul], precision: Precision) -> float:
-        """Of rounding those matmuls, which read one input."""
+        """Returns the time saved by rounding `matmuls`, which read one input."""
         site, abilities = list(matmuls), self.abilities
         rows = site[0].route.width if site[0].route else 1
         products = sum(matmul.width for matmul in site)
         per_row = _GUARD_SHARE * abilities.guards * products * abilities.value_time
         if precision.is_integer:
             per_row += site[0].x.width * abilities.value_time + products * abilities.product_time
-        savings = [
-            (
-                sum(self._time(m, Precision(), count) - self._time(m, precision, count) for m in site)
-                - count * rows * per_row
-                - abilities.fixed_time * precision.is_integer
-            )
-            / self.exact[count]
-            for count in self.counts
-        ]
+        savings = []
+        for count in self.counts:
+            saved = sum(self._time(m, Precision(), count) - self._time(m, precision, count) for m in site)
+            net = saved - count * rows * per_row - abilities.fixed_time * precision.is_integer
+            savings.append(net / self.exact[count])
         return min(savings) if abilities.must_always_win and min(savings) < 0 else statistics.mean(savings)
 
     def redoing(self, share: float) -> float:
-        """Of doing that share of the tokens again. Even one of them must wait for all the exact weights."""
+        """Returns the time to redo that share of the tokens. Even one must wait for all the exact weights."""
         chances: Mapping[int, float] = {count: 1 - (1 - share) ** count for count in self.counts}
         return statistics.mean(
             chance * self._exact_time(count * share / chance) / self.exact[count] if chance else 0

@@ -27,6 +27,8 @@ _NUDGE = 1e-3  # Small enough to pass through a block linearly, and far above fl
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
+    """A rounding of one site, and its estimated errors."""
+
     rounding: Rounding
     errors: Array  # of each token's worst output, if nothing else were rounded
 
@@ -52,7 +54,7 @@ def find_sites(graph: Graph) -> list[Site]:
 def estimate(
     graph: Graph, values: dict[Node, Array], site: Site, precisions: Sequence[Precision]
 ) -> list[Estimate]:
-    """`values` is the graph's float32 trace on the calibration tokens."""
+    """Estimates a site's errors in each precision, from `values`: a float32 trace on calibration tokens."""
     x = values[site[0].x].reshape(-1, site[0].x.width)
     outputs = sum(matmul.width for matmul in site)
     rows = np.concatenate([_some_rows(matmul, 1 + _ROWS * matmul.width // outputs) for matmul in site])
@@ -62,7 +64,7 @@ def estimate(
 
         def errors(precision: Precision) -> Array:
             plain = dataclasses.replace(rounding, precision=precision)
-            a, b = plain.turned_inputs(x), plain.turned_weights(rows)
+            a, b = plain.rotated_inputs(x), plain.rotated_weights(rows)
             a = precision.inputs.round(a) if precision.inputs else a
             b = precision.weights.round(b, weights=True) if precision.weights else b
             # A mean, because one outlier among so few rows would swamp a root mean square.
@@ -77,11 +79,8 @@ def _rms(values: Array, axis: int = -1) -> Array:
 
 
 def _some_rows(matmul: MatMul, count: int) -> Array:
-    *experts, rows = np.unravel_index(
-        np.random.default_rng(0).permutation(matmul.w.values.size // matmul.x.width)[:count],
-        matmul.w.shape[:-1],
-    )
-    return np.asarray(matmul.w.values[(*experts, rows)], np.float32)
+    chosen = np.random.default_rng(0).permutation(matmul.w.values.size // matmul.x.width)[:count]
+    return np.asarray(matmul.w.values[np.unravel_index(chosen, matmul.w.shape[:-1])], np.float32)
 
 
 def _gain(graph: Graph, values: dict[Node, Array], site: Site) -> Array:
@@ -98,13 +97,13 @@ def _gain(graph: Graph, values: dict[Node, Array], site: Site) -> Array:
 
 
 def _balance(x: Array, rows: Array) -> Array:
-    """Factors that make each channel as loud in the input as in the weights, which rounds best."""
+    """Returns factors that make each channel as large in the input as in the weights, which rounds best."""
     # Each token counts the same, or the first token of a text would decide everything.
-    loudness = _rms(np.nan_to_num(x / np.maximum(_rms(x), np.finfo(np.float32).tiny)[:, None]), axis=0)
-    return np.asarray(np.sqrt(_floored(loudness) / _floored(_rms(rows, axis=0))), np.float32)
+    magnitudes = _rms(np.nan_to_num(x / np.maximum(_rms(x), np.finfo(np.float32).tiny)[:, None]), axis=0)
+    return np.asarray(np.sqrt(_floored(magnitudes) / _floored(_rms(rows, axis=0))), np.float32)
 
 
 def _floored(sizes: Array) -> Array:
-    """Sizes relative to a typical one, and never far below it: a channel that was quiet may yet fire."""
+    """Sizes relative to a typical one, and never far below it: a small channel may be large elsewhere."""
     typical = np.quantile(sizes, 0.75) or sizes.max() or 1
     return np.asarray(np.hypot(sizes / typical, 0.5))

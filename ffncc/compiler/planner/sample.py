@@ -1,4 +1,4 @@
-"""The user's sample: which of its tokens a plan is measured on, and which it is calibrated on."""
+"""Picks the tokens of the user's sample that a plan is measured on, and those that it is calibrated on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -68,7 +68,7 @@ def _named(graph: Graph, sample: Any) -> dict[str, Any]:
 
 
 def _choose(x: Array) -> Array:
-    """Tokens that differ, since a repeat proves nothing; of too many, the extremes and an even spread."""
+    """Picks distinct tokens, since a repeat proves nothing; of too many, the extremes and an even spread."""
     distinct = np.sort(list({hash(row.tobytes()): token for token, row in enumerate(x)}.values()))
     if len(distinct) <= MAX_TOKENS:
         return distinct

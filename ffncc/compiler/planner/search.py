@@ -1,11 +1,10 @@
-"""Lines up plans from fastest to safest, and offers the quickest that is measured to hold the tolerance.
+"""Measures candidate plans from fastest to safest, and offers the fastest that holds the tolerance.
 
 With a guard, a plan holds it by redoing its risky tokens, and its time counts them. Without one, the
 sample's worst token must hold it with a margin.
 """
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,10 +13,11 @@ import numpy as np
 from ffncc.backend import find_backend
 from ffncc.compiler.check import Reference
 from ffncc.compiler.planner.cost import CostModel
-from ffncc.compiler.planner.estimate import Estimate, estimate, find_sites
+from ffncc.compiler.planner.estimate import find_sites
+from ffncc.compiler.planner.frontier import Candidate, frontier
 from ffncc.compiler.planner.margin import LEAST_MARGIN, Calibration, Calibrator
 from ffncc.compiler.planner.sample import MAX_TOKENS, MIN_TOKENS, calibration_tokens, made_up, reference_for
-from ffncc.ir import Activation, Array, Format, Graph, Precision
+from ffncc.ir import Activation, Format, Graph, Precision
 from ffncc.ir.activations import FORMS
 from ffncc.ir.precision import BYTES
 from ffncc.ir.reference import evaluate, trace
@@ -25,7 +25,7 @@ from ffncc.passes import FINISH, SIMPLIFY, SPELL_OUT_BYTES, approximate, pipelin
 from ffncc.passes.driver import Pass, PassResult, run_passes
 from ffncc.passes.gelu import cheapest_form, forms_of
 from ffncc.passes.guard import add_guard, squared_error
-from ffncc.passes.quantize import Rounding, precisions
+from ffncc.passes.quantize import precisions
 from ffncc.runtime.report import Trial
 from ffncc.support.options import DEFAULT_TOLERANCE, Options
 
@@ -38,7 +38,6 @@ MOST_REDONE = 0.05
 _MARGINS = {MIN_TOKENS: 2.0, MAX_TOKENS: 1.6}
 _ESTIMATE_SLACK = 1.25  # An estimate may be this much too high, so such plans are still tried.
 _MOSTLY_UNSPENT = 0.1
-_WORTHWHILE = 0.03  # of its time, which rounding a matmul must save
 _GELU_SAVING = 0.02
 _MOST_MEASURED = 3  # After so many plans have failed, every other one is left out.
 
@@ -63,16 +62,6 @@ class Plan:
         return next(filter(None, forms), None)
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """`errors` are estimates for the calibration tokens. `time` leaves out any that are redone."""
-
-    roundings: tuple[Rounding, ...] = ()
-    gelu_budget: float = 0
-    time: float = 1
-    errors: Array = dataclasses.field(default_factory=lambda: np.zeros(1))
-
-
 @dataclass(frozen=True)
 class _Measured:
     trial: Trial
@@ -81,12 +70,12 @@ class _Measured:
 
 
 def plans(graph: Graph, options: Options) -> Iterator[Plan]:
-    """Fastest first. The last loses nothing, unless a GELU form is forced."""
+    """Yields plans, fastest first. The last loses nothing, unless a GELU form is forced."""
     return Search(graph, options).plans(options.tolerance)
 
 
 class Search:
-    """What it learns of the graph serves any tolerance up to that of `options`."""
+    """The search for one graph's plans. It can be reused for any tolerance up to that of `options`."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options = options
@@ -113,14 +102,12 @@ class Search:
         self.ceilings: Sequence[float] = ()  # for the guard, if the block is part of a model
 
     def plans(self, tolerance: float, fastest: int | None = None) -> Iterator[Plan]:
-        """With `fastest`, there is one trial for each place of the frontier from there on, and the safest."""
+        """Yields plans, fastest first. With `fastest`, it tries one for each of `frontier[fastest:]`."""
         variants = [self._variants(base, tolerance) for base in (*self.frontier[fastest:], Candidate())]
         line = [each for group in variants for each in (group if fastest is None else group[-1:])]
         trials = [self._estimated(candidate, tolerance) for candidate in line]
-        waiting = sorted(
-            (place for place in range(len(line) - 1) if not trials[place].verdict),
-            key=lambda p: trials[p].time,
-        )
+        waiting = [place for place in range(len(line) - 1) if not trials[place].verdict]
+        waiting.sort(key=lambda place: trials[place].time)
         passed: dict[int, _Measured] = {}
         failures = 0
         while waiting or passed:
@@ -140,7 +127,7 @@ class Search:
         yield self._plan(_Measured(trials[-1], self.safest), trials, len(line) - 1)
 
     def _budget(self, tolerance: float) -> float:
-        """For the worst token, where there is no guard."""
+        """Returns the error that the worst token may have where there is no guard."""
         margin = float(np.interp(self.reference.tokens, list(_MARGINS), list(_MARGINS.values())))
         return tolerance / margin if self.sampled else tolerance
 
@@ -164,14 +151,11 @@ class Search:
 
     def _measure(self, candidate: Candidate, trial: Trial, tolerance: float) -> _Measured:
         trial = dataclasses.replace(trial, time=candidate.time, measured=True)
-        steps = run_passes(
-            self.graph, approximate(self.options.gelu, candidate.gelu_budget, candidate.roundings)
-        )
-        lossy, calibration = steps[-1].graph, None
-        exact = self.safest[0].graph
-        if self.abilities.guards and (
-            squares := squared_error(exact, lossy, candidate.roundings, self.ceilings)
-        ):
+        passes = approximate(self.options.gelu, candidate.gelu_budget, candidate.roundings)
+        steps = run_passes(self.graph, passes)
+        exact, lossy, calibration = self.safest[0].graph, steps[-1].graph, None
+        squares = self.abilities.guards and squared_error(exact, lossy, candidate.roundings, self.ceilings)
+        if squares:
             self._calibrator = self._calibrator or Calibrator(self.typical)
             calibration = self._calibrator.calibrate(lossy, squares, tolerance)
             redone = calibration.redone(tolerance)
@@ -201,7 +185,7 @@ class Search:
         return cheapest_form(self.function, budget).name if self.options.gelu == "auto" else self.options.gelu
 
     def _variants(self, candidate: Candidate, tolerance: float) -> list[Candidate]:
-        """A GELU may be as rough as is lost in the rounding around it, or as an unspent tolerance allows."""
+        """Adds GELU budgets: as much as the rounding loses anyway, or all of a mostly unspent tolerance."""
         if self.abilities.own_gelu or self.graph.guard:
             return [candidate]
         error = float(candidate.errors.max())
@@ -209,10 +193,8 @@ class Search:
         budget = tolerance if self.abilities.guards and candidate.roundings else min(error, tolerance)
         plain = dataclasses.replace(candidate, gelu_budget=budget)
         if error < tolerance * _MOSTLY_UNSPENT and self._form(tolerance) != self._form(budget):
-            return [
-                dataclasses.replace(plain, gelu_budget=tolerance, time=plain.time * (1 - _GELU_SAVING)),
-                plain,
-            ]
+            faster = dataclasses.replace(plain, gelu_budget=tolerance, time=plain.time * (1 - _GELU_SAVING))
+            return [faster, plain]
         return [plain]
 
     def _allowed_precisions(self) -> list[Precision]:
@@ -233,7 +215,7 @@ class Search:
         return allowed
 
     def _frontier(self) -> list[Candidate]:
-        """Fastest first. Each is the next with one more rounding: the one that saves most for its error."""
+        """Returns the candidates that round, fastest first."""
         allowed = self._allowed_precisions()
         if not allowed or not (sites := find_sites(self.graph)):
             return []
@@ -243,32 +225,4 @@ class Search:
                 f"calibrated on {len(tokens)} of the {self.typical.tokens} tokens that it was measured on"
             )
         values = trace(self.graph, *self.typical.inputs(tokens), dtype=np.float32)
-        moves: list[tuple[float, int, float, Estimate]] = []
-        for place, site in enumerate(sites):
-            least = _WORTHWHILE * sum(m.flops_per_token for m in site) / self.graph.flops_per_token
-            savings = {p: saved for p in allowed if (saved := self.costs.saving(site, p)) >= least}
-            estimates = estimate(self.graph, values, site, list(savings)) if savings else []
-            options = [(savings[each.rounding.precision], each) for each in estimates]
-            moves += [(price, place, saved, each) for price, saved, each in self._steps(options, least)]
-        chosen: dict[int, tuple[float, Estimate]] = {}
-        frontier = []
-        for _, place, saved, each in sorted(moves, key=lambda move: move[:2]):
-            chosen[place] = saved, each
-            made = [chosen[place][1] for place in sorted(chosen)]
-            errors = np.sqrt(sum(np.square(each.errors) for each in made))
-            time = 1 - math.fsum(saved for saved, _ in chosen.values())
-            frontier.append(Candidate(tuple(each.rounding for each in made), 0, time, errors))
-        return frontier[::-1]
-
-    def _steps(
-        self, options: Sequence[tuple[float, Estimate]], least: float
-    ) -> Iterator[tuple[float, float, Estimate]]:
-        """One site's precisions, finest first, each with the variance that it adds for what it saves."""
-        share = 1 - MOST_REDONE if self.abilities.guards else 1  # the token that decides
-        sized = [(float(np.quantile(each.errors, share)) ** 2, saved, each) for saved, each in options]
-        variance = saving = price = 0.0
-        for own, saved, each in sorted(sized, key=lambda option: option[0]):
-            if saved >= saving + least:
-                price = max(price, (own - variance) / (saved - saving))
-                variance, saving = own, saved
-                yield price, saved, each
+        return frontier(self.costs, values, sites, allowed, 1 - MOST_REDONE if self.abilities.guards else 1)

@@ -254,7 +254,10 @@ def test_a_borrowed_team_is_asked_for_whole_and_its_spare_threads_do_nothing(blo
 
 
 def test_a_cores_second_hardware_thread_is_not_counted(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 8, 9})
+    siblings = {f"cpu{n}": f"{n},{n + 8}" for n in range(9000, 9003)}
+    siblings |= {"cpu9008": "9000,9008", "cpu9009": "9001,9009"}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {int(name[3:]) for name in siblings})
     monkeypatch.setattr(machine, "cpu_quota", lambda: 64)
-    monkeypatch.setattr(machine, "_siblings", lambda cpu: f"{cpu % 8},{cpu % 8 + 8}")
+    read = Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda path: siblings.get(path.parent.parent.name) or read(path))
     assert (machine.allowed_threads(), machine.default_threads()) == (5, 3)
