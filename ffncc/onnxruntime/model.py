@@ -2,11 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,7 +13,6 @@ from onnx import numpy_helper
 from onnx_ir.passes.common import InlinePass
 
 from ffncc.frontends.onnx.reader import (
-    STANDARD_DOMAINS,
     check_model,
     deserialize,
     read_bytes,
@@ -24,13 +22,14 @@ from ffncc.frontends.onnx.reader import (
 from ffncc.frontends.onnx.translate import Translator
 from ffncc.frontends.terms import NotRowwise, Tensor
 from ffncc.ir import Array
+from ffncc.onnxruntime.graphs import subgraphs_of
 from ffncc.support.errors import InputError
 
 DOMAIN = "ai.ffncc"
 _LEAST_IR_VERSION = 4  # Before it, every initializer had to be an input too.
 
 
-class Model:
+class SourceModel:
     """An ONNX model that is being accelerated. An initializer is a constant, and never an input.
 
     `graph` is rewritten in place. `frame` is the rest of the file, which is written back as it was: the
@@ -44,7 +43,9 @@ class Model:
             raise InputError("is accelerated already; start from the model that it was made from")
         self.ir = deserialize(_representable(proto), self.path or Path("the ModelProto"))
         self.graph = self.ir.graph
-        self._stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+        self._stored: dict[str, onnx.TensorProto] = {
+            tensor.name: tensor for tensor in proto.graph.initializer
+        }
         for name, value in self.graph.initializers.items():
             if isinstance(value.const_value, ir.serde.TensorProtoTensor):
                 value.const_value = ir.serde.TensorProtoTensor(self._stored[name])
@@ -65,25 +66,17 @@ class Model:
 
     def all_nodes(self) -> Iterator[ir.Node]:
         """Yields the nodes of the graph, of its subgraphs and of its functions."""
-        for body in (self.graph, *self.ir.functions.values()):
-            yield from body.all_nodes()
+        yield from self.graph.all_nodes()
+        for function in self.ir.functions.values():
+            yield from function.all_nodes()
 
     def _inline_functions(self) -> None:
-        """Inlines each local function that would mean the same in the graph, and sorts the nodes."""
-        kept = {
-            node.op_identifier()
-            for node in self.all_nodes()
-            if (function := self.ir.functions.get(node.op_identifier()))
-            and (subgraphs_of(node) or len(node.outputs) != len(function.outputs))
-        }
-        for identifier, function in self.ir.functions.items():
-            own, outer = function.opset_imports, self.ir.opset_imports
-            differing = {domain for domain in own if own[domain] != outer.get(domain, own[domain])}
-            nodes = (node for node in function.all_nodes() if node.domain in differing)
-            if all(_means_the_same(node, own[node.domain], outer[node.domain]) for node in nodes):
-                own.update({domain: outer[domain] for domain in differing})
-            else:
-                kept.add(identifier)
+        """Inlines the local functions, except those that take a graph, and sorts the nodes."""
+        kept = {node.op_identifier() for node in self.all_nodes() if subgraphs_of(node)}
+        for function in self.ir.functions.values():
+            # ONNX Runtime reads a function's body under the model's opsets, whatever the function says.
+            for domain, version in function.opset_imports.items():
+                function.opset_imports[domain] = self.ir.opset_imports.setdefault(domain, version)
         try:
             InlinePass(lambda function: function.identifier() not in kept)(self.ir)
             self.graph.sort()
@@ -123,10 +116,8 @@ class Model:
 
     def translate(self, node: ir.Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Translates a node to terms: its outputs from the first on, or NotRowwise."""
-        if subgraphs_of(node):
+        if subgraphs_of(node) or node.op_identifier() in self.ir.functions:
             raise NotRowwise("has subgraphs, which stay as they are; export the model without control flow")
-        if node.op_identifier() in self.ir.functions:
-            raise NotRowwise("calls a local function that cannot be inlined, as under another opset")
         try:
             return self.translator.node(node, inputs)
         except InputError as error:  # Whether it is malformed is for the runtime to say.
@@ -142,14 +133,6 @@ class Model:
         """Makes a node with one output, outside the graph."""
         name = self.new_name()
         return ir.node(operator, inputs, attributes, domain=domain, outputs=[ir.Value(name=name)], name=name)
-
-
-def _means_the_same(node: ir.Node, *opsets: int) -> bool:
-    """Says whether these opsets define the node's operator alike."""
-    try:
-        return len({onnx.defs.get_schema(node.op_type, n, node.domain).since_version for n in opsets}) == 1
-    except onnx.defs.SchemaError:
-        return False
 
 
 def _without(message: Any, *names: str) -> Any:
@@ -198,44 +181,3 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     dense = np.zeros(math.prod(sparse.dims), values.dtype)
     dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), sparse.dims)] = values
     return numpy_helper.from_array(dense.reshape(sparse.dims), sparse.values.name)
-
-
-def operator_of(node: ir.Node | None) -> str:
-    """Gives a node's operator, with its domain unless that is the standard one, or "" for no node."""
-    if node is None:
-        return ""
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-
-
-def inputs_of(node: ir.Node) -> list[ir.Value]:
-    """Lists a node's inputs, without the optional ones that are left out."""
-    return [value for value in node.inputs if value is not None]
-
-
-def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    """Lists the graphs in a node's attributes."""
-    values = (attribute.value for attribute in node.attributes.values())
-    each = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
-    return [item for item in each if isinstance(item, ir.Graph)]
-
-
-def reads_of(node: ir.Node) -> list[ir.Value]:
-    """Lists a node's inputs, and the values that its subgraphs read."""
-    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
-    return [value for each in (node, *inner) for value in inputs_of(each)]
-
-
-def dataflow(nodes: Iterable[ir.Node]) -> nx.DiGraph:
-    """Makes a graph with an edge wherever one node reads the numbers of another, not only a shape."""
-    flow = nx.DiGraph()
-    for node in nodes:
-        flow.add_node(node)
-        sources = map(ir.Value.producer, reads_of(node)) if operator_of(node) != "Shape" else ()
-        flow.add_edges_from((source, node) for source in sources if source is not None)
-    return flow
-
-
-def computed_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """Finds the nodes whose numbers reach an output. The others are needed only for their shapes."""
-    last = [node for value in graph.outputs if (node := value.producer()) is not None]
-    return {node for layer in nx.bfs_layers(dataflow(graph).reverse(copy=False), last) for node in layer}

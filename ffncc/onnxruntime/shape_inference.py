@@ -15,10 +15,11 @@ from onnx import helper
 
 from ffncc.frontends.onnx.reader import STANDARD_DOMAINS
 from ffncc.frontends.terms import NotRowwise, Tensor
-from ffncc.frontends.terms.calls import MALFORMED
+from ffncc.frontends.terms.arguments import MALFORMED
 from ffncc.ir import Array
 from ffncc.onnxruntime import sizes
-from ffncc.onnxruntime.model import Model, inputs_of, operator_of
+from ffncc.onnxruntime.graphs import inputs_of, operator_of
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.sizes import Dims, Size, Symbolic
 
 _MOST_ENTRIES = 16  # in a tensor that may be a shape
@@ -46,7 +47,7 @@ class ShapeInference:
     `entries` has the contents of small integer tensors, as arrays of sizes with None for any that is unknown.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: SourceModel) -> None:
         self.model, self.opset = model, model.translator.opset
         self.types: dict[ir.Value, int] = {}
         self.dims: dict[ir.Value, Dims] = {}
@@ -107,7 +108,7 @@ class ShapeInference:
         if not all(value in self.constants for value in inputs_of(node)):
             return False
         try:
-            made = self.model.translate(node, [value and self.constants[value] for value in node.inputs])
+            made = self.model.translate(node, [self.constants[x] if x else None for x in node.inputs])
         except NotRowwise:
             return False
         if len(made) < len(node.outputs) or not all(tensor.is_constant for tensor in made):

@@ -1,21 +1,17 @@
 """Running a lowered block in ONNX Runtime."""
 
-import os
-
-# Unless told otherwise before it loads, ONNX Runtime reports its use to its makers.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import ctypes
+import os
 import weakref
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 import onnx
 from ffncc.ir import Array, Graph, Weight
 from ffncc.support.machine import after_fork, allowed_threads, on_given_cores
 from ffncc.support.options import Options
+from ffncc.support.ort import ort
 from ffncc_backends.onnx.lower import Lowered, lower
 from ffncc_backends.onnx.residency import kept_out_of_memory
 from ffncc_backends.onnx.storage import data_files, write_model
@@ -26,7 +22,7 @@ _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 
 
 def _never_free_inherited_sessions() -> None:
-    """Freeing a session waits for its threads, which a forked child does not have; even at exit."""
+    """Leaks sessions in a forked child: freeing one, even at exit, waits for threads that are not there."""
     for session in _sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
@@ -35,7 +31,7 @@ after_fork(_never_free_inherited_sessions)
 
 
 class _Session:
-    """ONNX Runtime's defaults, graph optimiser included, but with threads that rest between calls."""
+    """An ONNX Runtime session with its defaults and optimiser, but whose threads rest between calls."""
 
     runs_here = True
 
@@ -65,7 +61,7 @@ class _Session:
 
 
 class FileKernel(_Session):
-    """Writes a file, and runs it."""
+    """A kernel that writes an ONNX file, and runs that file."""
 
     def __init__(self, graph: Graph, path: Path, rank: int, options: Options) -> None:
         super().__init__(lowered := lower(graph, rank), options)
@@ -84,8 +80,9 @@ class FileKernel(_Session):
 
 
 class OnnxKernel(_Session):
+    """A kernel that runs in memory. Weights go as arrays, since a serialised model cannot pass 2 GB."""
+
     def __init__(self, graph: Graph, options: Options) -> None:
-        """The weights go to the runtime as arrays, since a serialised model cannot pass 2 GB."""
         super().__init__(lowered := lower(graph, 2), options)
         self._weights, self._lent = graph.weights, {}
         for name, piece in lowered.pieces.items():

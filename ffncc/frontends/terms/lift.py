@@ -12,6 +12,7 @@ from ffncc.frontends.terms.constants import Constant, memory_of
 from ffncc.frontends.terms.language import ELEMENTWISE, Term, between
 from ffncc.ir import Array, Graph, Weight
 from ffncc.ir import nodes as n
+from ffncc.ir.weights import FLOAT_DTYPES
 from ffncc.support.errors import Error, UnsupportedError
 
 MakeWeight = Callable[[str, Array], Weight]
@@ -21,6 +22,11 @@ def copied_weight(name: str, values: Array) -> Weight:
     return Weight.checked(
         name, np.array(values, np.float32 if values.dtype == bool else None, order="C"), copy=False
     )
+
+
+def shared_weight(name: str, values: Array) -> Weight:
+    """A weight in the memory of `values`, unless their type must be converted."""
+    return Weight(name, values) if values.dtype in FLOAT_DTYPES else Weight.checked(name, values)
 
 
 def lift(
@@ -105,13 +111,13 @@ class _Lifter:
                 return n.Slice(x, term.detail.start, term.detail.stop, term.detail.step)
             case "concat", _:
                 return n.Concat(tuple(values))
-            case "sum" | "peak", [x]:
+            case "sum" | "max", [x]:
                 return n.Reduce(x, "sum" if term.op == "sum" else "max")
             case "mean", [x]:
                 return n.Pointwise("divide", (n.Reduce(x, "sum"), float(x.width)))
-            case "spread", [x]:
+            case "broadcast", [x]:
                 return n.Pointwise("multiply", (x, self._weight(_ONE, term.detail)))
-            case "spread", []:  # Every node reads a value, so this one chooses between equals.
+            case "broadcast", []:  # Every node reads a value, so this one chooses between equals.
                 row = self._weight(term.args[0].detail, term.detail)
                 return n.Pointwise("where", (n.Slice(self.first, 0, 1), row, row))
             case "add", [a, b] if a.width == b.width:

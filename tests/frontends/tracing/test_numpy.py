@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ffncc
-from ffncc.frontends import numpy as translation
+from ffncc.frontends.tracing.numpy import operators as translation
 from ffncc.ir.record import to_record
 from ffncc.ir.reference import evaluate
 from ffncc.passes import SIMPLIFY, pipeline
@@ -112,7 +112,7 @@ def test_ordinary_code_keeps_its_meaning(function):
 
 UFUNCS = [
     ufunc
-    for name in translation._HANDLERS
+    for name in translation.HANDLERS
     if isinstance(ufunc := getattr(np, name, getattr(scipy.special, name, None)), np.ufunc)
     and not ufunc.signature
     and not name.startswith(("bitwise", "invert"))
