@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from ffncc.support.arrays import Array
+from ffncc.support.batch import Batch
 from ffncc.support.errors import InputError
 from ffncc.support.options import Options
 
 if TYPE_CHECKING:  # A saved block is a kernel too, and runs without the IR.
     from ffncc.ir import Graph, Precision, Weight
+    from ffncc.ir.model import Model
 
 
 class Kernel(Protocol):
@@ -54,6 +56,39 @@ class Guarded(Kernel, Protocol):
 
     @property
     def redone(self) -> int: ...
+
+
+class ModelKernel(Protocol):
+    """A built whole model."""
+
+    @property
+    def runs_here(self) -> bool: ...
+
+    def __call__(self, batch: Batch) -> Array:
+        """Computes float32 answers as packed rows, for one or more texts of checked, non-empty ids."""
+
+    def describe(self) -> dict[str, str]:
+        """Lines for the report: the target, the arithmetic, the schedule."""
+
+
+class KeyValueCache(Protocol):
+    """What a language model has computed for the first `length` tokens of one text. It grows as needed."""
+
+    @property
+    def length(self) -> int: ...
+
+    def truncate(self, length: int) -> None:
+        """Forgets the tokens from `length` on, and perhaps a few more."""
+
+
+@runtime_checkable
+class DecodingKernel(ModelKernel, Protocol):
+    """A language model's kernel that can go on with texts which it has begun."""
+
+    def new_cache(self) -> KeyValueCache: ...
+
+    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache]) -> Array:
+        """Appends each text's tokens to its cache, and gives the logits after its last: (texts, vocabulary)."""
 
 
 Schedule = Mapping[str, int]
@@ -156,6 +191,9 @@ class Backend(Protocol):
 
     def build(self, graph: "Graph", options: Options) -> Kernel:
         """Lower a graph that has been through the passes."""
+
+    def build_model(self, model: "Model", options: Options) -> ModelKernel:
+        """Lower a model whose graphs have been through the passes."""
 
     def abilities(self, options: Options) -> Abilities: ...
 

@@ -123,6 +123,8 @@ class Attend(Step):
     k_norm: Weight | None = None
     norm_eps: float = 0
     only: Literal["first", "last"] | None = None  # q has just this token of each text, and so has the result.
+    # The narrowest numbers that a backend may round q, k, v and the softmax to. It may also keep float32.
+    precision: Literal["float32", "bfloat16", "int8"] = "float32"
 
     def output_types(self, inputs: list[ValueType], interface: Interface) -> list[ValueType]:
         self._require(len(inputs) in (3, 4), "q, k and v, and perhaps rotary angles")
