@@ -3,15 +3,17 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from ffncc.backend import Kernel, Portable, source_backend
 from ffncc.compiler.build import build, build_checked
 from ffncc.compiler.bundle import bundle
 from ffncc.compiler.c_library import export_c
+from ffncc.compiler.model import BuiltModel, compile_model
 from ffncc.compiler.roofline import RooflineMeter
 from ffncc.compiler.save import add_block, add_gpu_block
 from ffncc.ir import Graph
+from ffncc.ir.model import Model
 from ffncc.ir.record import to_record
 from ffncc.runtime.compiled import Compiled
 from ffncc.runtime.container import Header, Writer
@@ -53,8 +55,14 @@ class Built(Compiled):
         return export_c(bundle(self, self.record, also), folder, name)
 
 
-def compile(graph: Graph, **settings: Any) -> Built:
-    """Build `graph` and check the result against float64. `Options` lists the settings."""
+@overload
+def compile(graph: Graph, **settings: Any) -> Built: ...
+@overload
+def compile(graph: Model, **settings: Any) -> BuiltModel: ...
+def compile(graph: Graph | Model, **settings: Any) -> Built | BuiltModel:
+    """Builds a block or a whole model, and checks it against float64. `Options` lists the settings."""
+    if isinstance(graph, Model):
+        return compile_model(graph, settings)
     options = Options.parse(settings)
     planned, kernel, report = build_checked(graph, options, lambda lowered: build(lowered, options))
     return Built(kernel, planned.graph, report, options)

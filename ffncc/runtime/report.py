@@ -13,6 +13,21 @@ def _by_precision(precisions: Mapping[str, str]) -> list[str]:
     return [f"{', '.join(names)}: {kind}" for kind, names in users.items()]
 
 
+def weights_row(parameters: int, weight_bytes: int) -> tuple[str, str]:
+    millions = f" ({parameters / 1e6:,.1f} million)" if parameters >= 1e6 else ""
+    return "weights", f"{parameters:,}{millions}, held in {weight_bytes:,} bytes"
+
+
+def error_row(error: float | None, measured_on: str, tolerance: float) -> tuple[str, str]:
+    measured = "unchecked" if error is None else f"{error:.2e} on {measured_on}"
+    return "error", f"{measured} (tolerance {tolerance:g})"
+
+
+def format_rows(rows: list[tuple[str, str]]) -> str:
+    width = max(len(heading) for heading, _ in rows)
+    return "\n".join(printable(f"{heading:{width}}  {text}") for heading, text in rows)
+
+
 @dataclass(frozen=True)
 class Trial:
     """One plan that the planner considered."""
@@ -68,12 +83,10 @@ class Report:
 
     def rows(self) -> list[tuple[str, str]]:
         """The text's lines, each as a heading and what follows it."""
-        millions = f" ({self.parameters / 1e6:,.1f} million)" if self.parameters >= 1e6 else ""
-        error = "unchecked" if self.error is None else f"{self.error:.2e} on {self.measured_on}"
         guard = f"redoes any token that could pass the tolerance: {self.redone or 0:.1%} of those planned on"
         return [
             ("block", f"{self.name}, {self.ports or f'{self.d_model} -> {self.d_out}'}"),
-            ("weights", f"{self.parameters:,}{millions}, held in {self.weight_bytes:,} bytes"),
+            weights_row(self.parameters, self.weight_bytes),
             ("backend", f"{self.backend}, for target {self.target}"),
             *(("pass", f"{name}: {'; '.join(changes)}") for name, changes in self.passes.items()),
             *([("gelu", self.gelu)] if self.gelu else []),
@@ -81,11 +94,9 @@ class Report:
             *self.schedule.items(),
             *(("tuning", line) for line in self.tuning_table.splitlines()),
             *([] if self.redone is None else [("guard", guard)]),
-            ("error", f"{error} (tolerance {self.tolerance:g})"),
+            error_row(self.error, self.measured_on, self.tolerance),
             *(("note", note) for note in self.notes),
         ]
 
     def __repr__(self) -> str:
-        rows = self.rows()
-        width = max(len(heading) for heading, _ in rows)
-        return "\n".join(printable(f"{heading:{width}}  {text}") for heading, text in rows)
+        return format_rows(self.rows())
