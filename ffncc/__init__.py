@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ffncc.compiler.tracing import trace as trace
     from ffncc.compiler.verification import verify as verify
     from ffncc.frontends import load as load
+    from ffncc.frontends import load_model as load_model
     from ffncc.hosts.plan import save_plan as save_plan
     from ffncc.runtime.load import load_compiled as load_compiled
     from ffncc.whole_model import accelerate as accelerate
@@ -31,6 +32,7 @@ _HOMES = {
     "export_onnx": "ffncc.compiler.export",
     "load": "ffncc.frontends",
     "load_compiled": "ffncc.runtime.load",
+    "load_model": "ffncc.frontends",
     "save_plan": "ffncc.hosts.plan",
     "trace": "ffncc.compiler.tracing",
     "verify": "ffncc.compiler.verification",

@@ -130,6 +130,13 @@ CASES = {
         "TransformerBlock",
         "ffn",
     ),
+    "modernbert": encoder(
+        "modernbert",
+        SIZES | WORDS | {"norm_eps": EPS, "hidden_activation": "silu"},
+        "ModernBertEncoderLayer",
+        "mlp_norm",
+    ),
+    "nomic_bert": encoder("nomic_bert", TEXT | {"hidden_act": "gelu"}, "NomicBertLayer", "mlp"),
     "openai-gpt": decoder("openai-gpt", GPT, "Block", "mlp"),
     "gpt2": decoder("gpt2", GPT | {"n_inner": D_FF, "activation_function": "silu"}, "GPT2Block", "ln_2"),
     "gpt_neo": decoder(

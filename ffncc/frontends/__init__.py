@@ -11,8 +11,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ffncc.frontends.wording import GGUF
+from ffncc.frontends.wording import GGUF, blaming
 from ffncc.ir import Graph
+from ffncc.ir.model import Model
 from ffncc.support.errors import InputError, needing_memory
 from ffncc.support.inputs import protect
 
@@ -64,6 +65,26 @@ def load(
     return open_block(source, layer, stack, revision).graph()
 
 
+@needing_memory("loading the model")
+def load_model(
+    source: str | os.PathLike[str], *, revision: str | None = None, pooling: str | None = None
+) -> Model:
+    """A whole model, from a hub id or a checkpoint's folder: token ids in, answers out.
+
+    `pooling` makes it an embedder, in place of its own head: "mean", "first", "last", or "none" for a row
+    for each token. `revision` is a branch, tag or commit on the hub. The model holds its own copy of the
+    weights.
+    """
+    from ffncc.frontends.checkpoint.model import read_model
+
+    if (kind := source_kind(source, revision=revision)) not in ("folder", "hub"):
+        name = "spec" if isinstance(source, Mapping) else source
+        raise InputError(
+            f"{name}: is {_OPTIONS[kind][0]}; load_model takes a checkpoint's folder or a hub id"
+        )
+    return read_model(_checkpoint_place(source), revision, pooling)
+
+
 def open_block(
     source: Source, layer: int | None = None, stack: str | None = None, revision: str | None = None
 ) -> "Blueprint":
@@ -79,9 +100,15 @@ def open_block(
 
 
 def open_checkpoint(source: Source, revision: str | None) -> "Checkpoint":
-    from ffncc.frontends.checkpoint import Checkpoint
+    from ffncc.frontends.checkpoint import Checkpoint, open_files
 
-    return Checkpoint(str(source) if source_kind(source) == "hub" else as_path(source), revision)
+    place = _checkpoint_place(source)
+    with blaming(str(place)):
+        return Checkpoint(str(place), open_files(place, revision))
+
+
+def _checkpoint_place(source: Source) -> Path | str:
+    return str(source) if source_kind(source) == "hub" else as_path(source)
 
 
 def as_path(source: Source) -> Path:

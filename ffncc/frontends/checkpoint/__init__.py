@@ -26,17 +26,20 @@ from ffncc.frontends.wording import blaming, suggest
 from ffncc.ir import Graph
 from ffncc.support.errors import InputError, UnsupportedError
 
-# Calibrated ranges for rounding activations, which ffncc leaves exact.
-_IGNORED_SUFFIXES = (".input_scale", "activation_scale", ".qscale_act")
+_IGNORED_SUFFIXES = (
+    # Calibrated ranges for rounding activations, which ffncc leaves exact.
+    *(".input_scale", "activation_scale", ".qscale_act", ".k_scale", ".v_scale", ".kv_scale"),
+    # Masks and frequencies, which old releases saved and transformers works out again.
+    *(".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq"),
+)
 
 
 class Checkpoint:
-    """A Hugging Face model's config and tensors. `source` is a folder as a Path, or a hub id."""
+    """A Hugging Face model's config and tensors."""
 
-    def __init__(self, source: Path | str, revision: str | None = None) -> None:
-        self.name = str(source)
+    def __init__(self, name: str, files: Files) -> None:
+        self.name = name
         with blaming(self.name):
-            files = _files(source, revision)
             protect_checkpoint(files.root)
             self.config = read_mapping(files, first_of(files, (CONFIG,)))
             if self.config.get("configuration_files"):
@@ -51,7 +54,11 @@ class Checkpoint:
                 raise UnsupportedError(
                     "has an adapter, which changes its weights; merge it and save the model"
                 )
-        self.index = TensorIndex(files, self.config)
+            self.index = TensorIndex(files, self.config)
+            self.dequantizers = {
+                side: Dequantizer(self.index, {**stack.config, **self.config})
+                for side, stack in self._declared.items()
+            }
 
     @cached_property
     def stacks(self) -> dict[str, ModelStack]:
@@ -62,13 +69,13 @@ class Checkpoint:
                 return stacks
             return {name: stack for name, stack in stacks.items() if self._layers_on_disk(stack)} or stacks
 
-    def _depth(self, stack: ModelStack) -> int:
+    def depth(self, stack: ModelStack) -> int:
         return len(self._layers_on_disk(stack)) if stack.depth is None else stack.depth
 
     def blueprint(self, stack: str | None, layer: int | None) -> Blueprint:
         with blaming(self.name):
             chosen = self._choose_stack(stack)
-            depth = self._depth(chosen)
+            depth = self.depth(chosen)
             if depth == 0:
                 raise InputError(f"has no {chosen.side} layers")
             if layer is None and depth > 1:
@@ -82,7 +89,7 @@ class Checkpoint:
         """Builds each layer's graph with zeros for weights, from the config alone if it has every size."""
         with blaming(self.name):
             chosen, outlines = self._choose_stack(stack), []
-            for layer in range(self._depth(chosen)):
+            for layer in range(self.depth(chosen)):
                 recipe = chosen.recipe(layer)
                 tensors = _placeholders(recipe) or self._tensors(chosen, layer)
                 outlines.append(Blueprint(self._title(chosen, layer), recipe.spec, tensors).outline)
@@ -112,10 +119,11 @@ class Checkpoint:
         paths = (r"(\d+)".join(map(re.escape, each.layers.path.split("{layer}"))) for each in stack.namings)
         return {layer for path in paths for _, layer in self._find(stack, path)}
 
-    def _locate(self, stack: ModelStack, layer: int) -> tuple[Recipe, str]:
-        """Finds which naming the block was saved in, and the prefix of its tensors' names."""
+    def locate(self, stack: ModelStack, layer: int) -> tuple[ModelStack, str]:
+        """Finds which naming the layer was saved in, and the base model's prefix in its tensors' names."""
         found, modules = {}, []
-        for recipe in (each.recipe(layer) for each in stack.namings):
+        for naming in stack.namings:
+            recipe = naming.recipe(layer)
             # Any one matrix tells the namings apart, so that a missing one can be named later.
             names = [
                 stored.name.removesuffix(".weight").format(expert=0)
@@ -125,7 +133,7 @@ class Checkpoint:
             modules.append(f"{recipe.path}.{names[0]}")
             matrix = rf"{re.escape(recipe.path)}\.(?:{'|'.join(map(re.escape, names))})(?:_blocks)?"
             for (prefix,) in self._find(stack, matrix):
-                found[prefix, modules[-1]] = recipe, f"{prefix}{recipe.path}."
+                found[prefix, modules[-1]] = naming, prefix
         match sorted(found):
             case []:
                 raise InputError(
@@ -140,8 +148,10 @@ class Checkpoint:
         return found.popitem()[1]
 
     def _tensors(self, stack: ModelStack, layer: int) -> dict[str, LazyTensor]:
-        recipe, prefix = self._locate(stack, layer)
-        dequantizer = Dequantizer(self.index, {**stack.config, **self.config})
+        naming, base = self.locate(stack, layer)
+        recipe = naming.recipe(layer)
+        prefix = f"{base}{recipe.path}."
+        dequantizer = self.dequantizers[stack.side]
 
         def find(stored: StoredWeight) -> LazyTensor:
             name = prefix + stored.name
@@ -158,16 +168,17 @@ class Checkpoint:
         tensors = {key: find(stored) for key, stored in recipe.weights.items()}
         # A tensor beside those of the block is a scale, an adapter or a bias that the config turns off.
         modules = tuple({prefix + _parent_module(stored.name) for stored in recipe.weights.values()})
+        self.refuse_unused(stack, modules)
+        return tensors
+
+    def refuse_unused(self, stack: ModelStack, modules: tuple[str, ...]) -> None:
+        """Refuses a tensor under these prefixes that has not been looked up."""
+        used = self.dequantizers[stack.side].used
         for name in self.index.places:
-            if (
-                name.startswith(modules)
-                and name not in dequantizer.used
-                and not name.endswith(_IGNORED_SUFFIXES)
-            ):
+            if name.startswith(modules) and name not in used and not name.endswith(_IGNORED_SUFFIXES):
                 raise UnsupportedError(
                     f"has the tensor {name!r}, which a {stack.model_type} block with this config does not use"
                 )
-        return tensors
 
 
 def _placeholders(recipe: Recipe) -> dict[str, LazyTensor] | None:
@@ -182,7 +193,8 @@ def _parent_module(name: str) -> str:
     return name.partition(".")[0] + "."
 
 
-def _files(source: Path | str, revision: str | None) -> Files:
+def open_files(source: Path | str, revision: str | None) -> Files:
+    """Opens a folder, given as a Path, or a hub id."""
     if isinstance(source, Path):
         return Folder(source)
     from ffncc.frontends.checkpoint.hub import Repository  # Slow to import.

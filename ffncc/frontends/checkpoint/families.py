@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ffncc.frontends.checkpoint import architectures
 from ffncc.frontends.checkpoint.family import (
     STACKED_EXPERTS,
     Config,
@@ -158,7 +159,11 @@ _DEEPSEEK2_GROUPED = replace(
 )
 
 FAMILIES: dict[str, Family] = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet", "electra"), BERT),
+    "bert": BERT.but(model=architectures.BERT),
+    "roberta": BERT.but(model=architectures.ROBERTA),
+    "xlm-roberta": BERT.but(model=architectures.XLM_ROBERTA),
+    "mpnet": BERT.but(model=architectures.MPNET),
+    "electra": BERT.but(model=architectures.ELECTRA),
     "albert": BERT.but(
         stacks={
             "encoder": StackColumns(
@@ -171,6 +176,7 @@ FAMILIES: dict[str, Family] = {
         norms=("full_layer_layer_norm",),
         requires={"inner_group_num": (1,)},
         derived=lambda _config: {"num_hidden_layers": 12},
+        model=architectures.ALBERT,
     ),
     "distilbert": BERT.but(
         stacks={"encoder": StackColumns("transformer.layer.{layer}", "n_layers", "hidden_dim")},
@@ -179,25 +185,64 @@ FAMILIES: dict[str, Family] = {
         matrices=("ffn.lin1", "ffn.lin2"),
         norms=("output_layer_norm",),
         d_model="dim",
+        model=architectures.DISTILBERT,
+    ),
+    "modernbert": Family(
+        stacks={"encoder": StackColumns("layers.{layer}")},
+        form="pre",
+        norm="layer",
+        activation=ConfigKey("hidden_activation", "gelu"),
+        eps=ConfigKey("norm_eps", 1e-5),
+        matrices=("mlp.Wi", "mlp.Wi", "mlp.Wo"),
+        norms=("mlp_norm",),
+        bias=False,
+        norm_bias=False,
+        variants=(_MLP_BIAS, When("norm_bias", True, {"norm_bias": True})),
+        model=architectures.MODERNBERT,
+    ),
+    "nomic_bert": BERT.but(
+        stacks={"encoder": StackColumns("encoder.layers.{layer}")},
+        activation=ConfigKey("hidden_act", "silu"),
+        matrices=("mlp.fc12", "mlp.fc11", "mlp.fc2"),
+        norms=("norm2",),
+        bias=False,
+        model=architectures.NOMIC_BERT,
+        in_memory={
+            "stacks": {"encoder": StackColumns("layers.{layer}")},
+            "matrices": _projections("mlp"),
+            "norms": ("post_mlp_layernorm",),
+            "model": architectures.NOMIC_BERT_IN_MEMORY,
+        },
     ),
     "openai-gpt": GPT2.but(
         stacks={"decoder": StackColumns("h.{layer}", "n_layer", None)},
         form="post",
         activation=ConfigKey("afn", "gelu"),
         gelu_is_tanh=True,
+        model=architectures.OPENAI_GPT,
     ),
-    "gpt2": GPT2,
+    "gpt2": GPT2.but(model=architectures.GPT2),
     "gpt_neo": GPT2.but(
-        stacks={"decoder": StackColumns("h.{layer}", "num_layers")}, d_model="hidden_size", transposed=False
+        stacks={"decoder": StackColumns("h.{layer}", "num_layers")},
+        d_model="hidden_size",
+        transposed=False,
+        model=architectures.GPT_NEO,
     ),
     "gptj": GPT2.but(
-        form="parallel", matrices=("mlp.fc_in", "mlp.fc_out"), norms=("ln_1",), transposed=False
+        form="parallel",
+        matrices=("mlp.fc_in", "mlp.fc_out"),
+        norms=("ln_1",),
+        transposed=False,
+        model=architectures.GPTJ,
     ),
-    "gpt_neox": NEOX.but(variants=(When("use_parallel_residual", False, {"form": "pre"}),)),
+    "gpt_neox": NEOX.but(
+        variants=(When("use_parallel_residual", False, {"form": "pre"}),), model=architectures.NEOX
+    ),
     "phi": NEOX.but(
         activation=ConfigKey("hidden_act", "gelu_new"),
         matrices=("mlp.fc1", "mlp.fc2"),
         norms=("input_layernorm",),
+        model=architectures.PHI,
     ),
     "opt": BART.but(
         stacks={"decoder": StackColumns("decoder.layers.{layer}", d_ff="ffn_dim")},
@@ -209,6 +254,7 @@ FAMILIES: dict[str, Family] = {
             When("enable_bias", False, {"bias": False}),
             When("layer_norm_elementwise_affine", False, {"norms": ()}),
         ),
+        model=architectures.OPT,
     ),
     **dict.fromkeys(("bart", "marian"), BART),
     **dict.fromkeys(("whisper", "mbart"), BART.but(form="pre")),
@@ -241,18 +287,26 @@ FAMILIES: dict[str, Family] = {
     ),
     **dict.fromkeys(("clip_text_model", "clip_vision_model"), CLIP),
     **dict.fromkeys(("siglip_text_model", "siglip_vision_model"), SIGLIP),
-    "llama": MISTRAL.but(variants=(_MLP_BIAS,)),
-    **dict.fromkeys(("mistral", "ministral", "qwen2", "qwen3"), MISTRAL),
-    "ministral3": MISTRAL.but(eps=ConfigKey("rms_norm_eps", 1e-5)),
+    "llama": MISTRAL.but(variants=(_MLP_BIAS,), model=architectures.LLAMA),
+    **dict.fromkeys(("mistral", "ministral"), MISTRAL.but(model=architectures.MISTRAL)),
+    "ministral3": MISTRAL.but(eps=ConfigKey("rms_norm_eps", 1e-5), model=architectures.MINISTRAL3),
+    "qwen2": MISTRAL.but(model=architectures.QWEN2),
+    "qwen3": MISTRAL.but(model=architectures.QWEN3),
     "phi3": MISTRAL.but(
         eps=ConfigKey("rms_norm_eps", 1e-5),
         matrices=("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj"),
+        model=architectures.PHI3,
     ),
     "gemma": MISTRAL.but(
-        norm="rms1", activation=ConfigKey("hidden_act", "gelu_pytorch_tanh"), gelu_is_tanh=True
+        norm="rms1",
+        activation=ConfigKey("hidden_act", "gelu_pytorch_tanh"),
+        gelu_is_tanh=True,
+        model=architectures.GEMMA,
     ),
-    **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
+    "gemma2": GEMMA2.but(model=architectures.GEMMA2),
+    "gemma3_text": GEMMA2.but(model=architectures.GEMMA3),
     "mixtral": MISTRAL.but(
+        model=architectures.MIXTRAL,
         eps=ConfigKey("rms_norm_eps", 1e-5),
         experts=ExpertColumns(
             router="block_sparse_moe.gate",
@@ -268,10 +322,13 @@ FAMILIES: dict[str, Family] = {
             shared=_projections("mlp.shared_expert"),
             shared_d_ff=("shared_expert_intermediate_size",),
             shared_switch="mlp.shared_expert_gate",
-        )
+        ),
+        model=architectures.QWEN2_MOE,
     ),
     "qwen3_moe": MISTRAL.but(
-        experts=_QWEN3_EXPERTS, derived=lambda config: {"num_experts": config.get("num_local_experts")}
+        experts=_QWEN3_EXPERTS,
+        derived=lambda config: {"num_experts": config.get("num_local_experts")},
+        model=architectures.QWEN3_MOE,
     ),
     "deepseek_v2": MISTRAL.but(
         experts=_DEEPSEEK2_EXPERTS,

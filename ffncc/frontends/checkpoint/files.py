@@ -3,7 +3,7 @@
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
 from ffncc.frontends.formats import is_inside, open_safetensors
@@ -19,6 +19,18 @@ CONFIG, ADAPTER = "config.json", "adapter_config.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 # In transformers' order of preference.
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", *PICKLES)
+GENERATION, MODULES, LIBRARY_CONFIG = (
+    "generation_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+)
+TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+WORD_PIECES, VOCABULARY, MERGES = "vocab.txt", "vocab.json", "merges.txt"
+_STANDARD_NAMES = (
+    *(CONFIG, *WEIGHT_FILES, GENERATION, MODULES, LIBRARY_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE),
+    *(SPECIAL_TOKENS, ADDED_TOKENS, WORD_PIECES, VOCABULARY, MERGES),
+)
 
 # What save_pretrained writes for a model, its tokenizer and its processor.
 _SAVED_FILES = (
@@ -32,6 +44,7 @@ class Files(Protocol):
     """A folder, or a repository on the hub. `root` holds those of its files that are on this machine."""
 
     root: Path
+    revision: str | None  # the hub's commit
 
     def has(self, name: str) -> bool: ...
 
@@ -50,6 +63,7 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.revision: str | None = None
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self.root / name)
@@ -66,12 +80,38 @@ class Folder:
     def path(self, name: str) -> Path:
         path = self.root / name
         # The user chose the folder, and with it the standard names. A file in it chose the others.
-        if name not in (CONFIG, *WEIGHT_FILES) and not is_inside(self.root, path):
+        if name not in _STANDARD_NAMES and not is_inside(self.root, path):
             raise InputError(f"{name!r} is a link that points outside the folder; copy it in")
         return path
 
     def safetensors(self, name: str) -> Mapping[str, LazyTensor]:
         return open_safetensors(self.path(name))
+
+
+class Subfolder:
+    """One folder of a checkpoint, such as that of a sentence-transformers module."""
+
+    def __init__(self, files: Files, folder: str) -> None:
+        self.files, self.folder, self.root = files, PurePosixPath(folder), files.root / folder
+        self.revision = files.revision
+
+    def has(self, name: str) -> bool:
+        return self.files.has(str(self.folder / name))
+
+    def lacking(self, names: tuple[str, ...]) -> Error:
+        return InputError(f"has no {' or '.join(str(self.folder / name) for name in names)}")
+
+    def path(self, name: str) -> Path:
+        return self.files.path(str(self.folder / name))
+
+    def safetensors(self, name: str) -> Mapping[str, LazyTensor]:
+        return self.files.safetensors(str(self.folder / name))
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a path that one of the files gives lies within the checkpoint."""
+    path = PureWindowsPath(name)  # It knows both kinds of separator.
+    return not path.anchor and ".." not in path.parts and name.isprintable()
 
 
 def first_of(files: Files, names: tuple[str, ...]) -> str:
@@ -85,6 +125,10 @@ def read_mapping(files: Files, name: str) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise InputError(f"{name} holds {reprlib.repr(data)}; expected a JSON object")
     return data
+
+
+def optional_mapping(files: Files, name: str) -> dict[str, Any]:
+    return read_mapping(files, name) if files.has(name) else {}
 
 
 def protect_checkpoint(folder: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ffncc.frontends.checkpoint.families import FAMILIES, WRAPPERS
-from ffncc.frontends.checkpoint.family import Config, ExpertColumns, Family, StackColumns
+from ffncc.frontends.checkpoint.family import Config, ConfigKey, ExpertColumns, Family, StackColumns, require
 from ffncc.frontends.spec import layout
 from ffncc.frontends.spec.schema import Spec, find_activation
 from ffncc.frontends.wording import suggest
@@ -75,12 +75,7 @@ class ModelStack:
     def family(self) -> Family:
         """The family's row, as the config varies it."""
         family, settings = _row(self.model_type), self.settings
-        for key, allowed in family.requires.items():
-            if settings.get(key, allowed[0]) not in allowed:
-                raise UnsupportedError(
-                    f"config.json has {key} = {reprlib.repr(settings[key])}, and {self.model_type} "
-                    f"can be reproduced only with {' or '.join(map(str, allowed))}"
-                )
+        require(settings, family.requires, "config.json", self.model_type)
         for variant in family.variants:
             family = family.but(**variant.changes) if variant.holds(settings) else family
         if self.in_memory:
@@ -149,16 +144,20 @@ def find_stacks(config: Config) -> dict[str, ModelStack]:
     return stacks
 
 
-def _describe(family: Family, experts: ExpertColumns | None, config: Config) -> dict[str, Any]:
-    word = family.activation.read(config)
-    activation = "gelu_tanh" if word == "gelu" and family.gelu_is_tanh else find_activation(word)
+def read_activation(key: ConfigKey, config: Config, gelu_is_tanh: bool = False) -> str:
+    word = key.read(config)
+    activation = "gelu_tanh" if word == "gelu" and gelu_is_tanh else find_activation(word)
     if activation is None:
         raise UnsupportedError(
-            f"config.json has {family.activation.key} = {reprlib.repr(word)}, an activation that ffncc lacks"
+            f"config.json has {key.key} = {reprlib.repr(word)}, an activation that ffncc lacks"
         )
+    return activation
+
+
+def _describe(family: Family, experts: ExpertColumns | None, config: Config) -> dict[str, Any]:
     spec = {
         "d_model": config.get(family.d_model),
-        "activation": activation,
+        "activation": read_activation(family.activation, config, family.gelu_is_tanh),
         "gated": len(family.matrices) == len(layout.GATED),
         "slope": family.slope.read(config),
         "limit": family.limit.read(config),
@@ -204,7 +203,7 @@ def _weights(family: Family, experts: ExpertColumns | None) -> dict[str, StoredW
     names = {"layer_scale": family.layer_scale}
     for key, module in zip(("norm", "sandwich"), family.norms, strict=False):
         names[f"{key}_scale"] = f"{module}.weight"
-        names[f"{key}_bias"] = f"{module}.bias" if family.norm == "layer" else None
+        names[f"{key}_bias"] = f"{module}.bias" if family.norm == "layer" and family.norm_bias else None
     if experts:
         weights |= network(experts.shared, family.bias, layout.SHARED) if experts.shared else {}
         names |= {

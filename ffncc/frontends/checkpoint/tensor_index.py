@@ -3,7 +3,6 @@
 import reprlib
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import PureWindowsPath
 
 from ffncc.frontends.checkpoint.family import Config
 from ffncc.frontends.checkpoint.files import (
@@ -14,6 +13,7 @@ from ffncc.frontends.checkpoint.files import (
     Folder,
     first_of,
     read_mapping,
+    stays_inside,
 )
 from ffncc.frontends.formats import open_pickled
 from ffncc.frontends.tensors import LazyTensor
@@ -42,7 +42,7 @@ class TensorIndex:
         if self._chosen is None:
             return first_of(self.files, WEIGHT_FILES)
         where = f"{CONFIG} has transformers_weights = {reprlib.repr(self._chosen)}"
-        if not (isinstance(self._chosen, str) and _is_inside(self._chosen)):
+        if not (isinstance(self._chosen, str) and stays_inside(self._chosen)):
             raise InputError(f"{where}; expected the name of a file inside the folder")
         if not self._chosen.endswith((".safetensors", ".safetensors.index.json")):
             raise InputError(f"{where}; expected a .safetensors file, or its .index.json")
@@ -84,7 +84,7 @@ class TensorIndex:
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
             raise InputError(f"{self.entry} has no weight_map from tensor names to file names")
         for shard in set(shards.values()):
-            if not _is_inside(shard):
+            if not stays_inside(shard):
                 raise InputError(f"{self.entry} names {shard!r}, which points outside the folder")
             protect(self.files.root / shard)
         return shards
@@ -97,8 +97,3 @@ class TensorIndex:
                 else self.files.safetensors(shard)
             )
         return self._open[shard]
-
-
-def _is_inside(name: str) -> bool:
-    path = PureWindowsPath(name)  # It knows both kinds of separator.
-    return not path.anchor and ".." not in path.parts and name.isprintable()

@@ -1,7 +1,7 @@
 """A spec with its unread tensors, and the graph that they make."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -36,31 +36,18 @@ class Blueprint:
             count = sum(math.prod(tensor.shape) for tensor in tensors.values())
             if count > MAX_WEIGHTS:
                 raise InputError(f"has {count:,} weights, past the limit of {MAX_WEIGHTS:,}")
-            self.outline = self._assemble({key: self._placeholder(key) for key in tensors})
+            self.outline = self._assemble({key: placeholder(key, tensors[key]) for key in tensors})
             """The graph, with zeros that take no memory in place of the tensors."""
 
     def graph(self) -> Graph:
         """Read every tensor. The graph shares no memory with a file or with the user's arrays."""
-        needed = sum(weight.nbytes for weight in self.outline.weights)
-        memory = allowed_memory()
-        if needed > memory:
-            raise OutOfMemoryError(
-                f"{self.name}: the weights take {needed / 2**30:,.1f} GiB, "
-                f"and this machine has {memory / 2**30:,.1f} GiB of memory for the process"
-            )
+        check_memory(self.name, self.outline.weights)
         return self._assemble({key: self.weight(key) for key in self.tensors})
 
     def weight(self, key: str, region: Region = ()) -> Weight:
         """A checked copy of one weight, or of a part of it. Only that part of a file is read."""
-        tensor = self.tensors[key]
-        with blaming(self.name), needing_memory(f"reading {tensor.name}"):
-            values = np.require(tensor.read(region), requirements=["C", "ALIGNED", "OWNDATA"])
-            return replace(Weight.checked(tensor.name, values, copy=False), name=key)
-
-    def _placeholder(self, key: str) -> Weight:
-        tensor = self.tensors[key]
-        dtype = tensor.dtype if tensor.dtype in FLOAT_DTYPES else np.dtype(np.float32)
-        return Weight(key, np.broadcast_to(np.zeros((), dtype), tensor.shape))
+        with blaming(self.name):
+            return read_weight(key, self.tensors[key], region)
 
     def _assemble(self, weights: Mapping[str, Weight]) -> Graph:
         spec = self.spec
@@ -81,6 +68,29 @@ class Blueprint:
             layer_scale=weights.get("layer_scale"),
             post_norm=norm("norm", "post"),
         ).graph(self.name)
+
+
+def read_weight(name: str, tensor: LazyTensor, region: Region = ()) -> Weight:
+    """A checked copy of a tensor, or of a part of it."""
+    with needing_memory(f"reading {tensor.name}"):
+        values = np.require(tensor.read(region), requirements=["C", "ALIGNED", "OWNDATA"])
+        return replace(Weight.checked(tensor.name, values, copy=False), name=name)
+
+
+def placeholder(name: str, tensor: LazyTensor) -> Weight:
+    """Zeros that take no memory, of the shape and type that `read_weight` would give."""
+    dtype = tensor.dtype if tensor.dtype in FLOAT_DTYPES else np.dtype(np.float32)
+    return Weight(name, np.broadcast_to(np.zeros((), dtype), tensor.shape))
+
+
+def check_memory(name: str, weights: Iterable[Weight]) -> None:
+    """Refuses weights that would not fit in memory."""
+    needed, memory = sum(weight.nbytes for weight in weights), allowed_memory()
+    if needed > memory:
+        raise OutOfMemoryError(
+            f"{name}: the weights take {needed / 2**30:,.1f} GiB, "
+            f"and this machine has {memory / 2**30:,.1f} GiB of memory for the process"
+        )
 
 
 def _core(spec: Spec, weights: Mapping[str, Weight]) -> FeedForward | Mixture:
