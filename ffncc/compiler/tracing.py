@@ -1,4 +1,4 @@
-"""`trace`: a graph from a Python function, checked against that function."""
+"""`ffncc.trace` makes a graph from a Python function, and checks it against that function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ _TOLERANCE = 1e-5
 
 
 def trace(function: Callable[..., Any], /, **widths: int) -> Graph:
-    """The graph of a NumPy function, or of a PyTorch module or function, given each input's width.
+    """Traces a NumPy function, or a PyTorch module or function, to a graph, given each input's width.
 
     The function treats each token alone, and returns an array or a tuple of them. The graph holds its own
     copy of the weights.

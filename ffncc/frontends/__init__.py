@@ -1,4 +1,4 @@
-"""Frontends: a spec, a checkpoint or an ONNX file becomes a graph.
+"""The frontends make a graph of a spec, a checkpoint, an ONNX file or a saved block.
 
 Each is imported when a source needs it, since their libraries are slow to import.
 """
@@ -46,7 +46,7 @@ _OPTIONS = {
 def load(
     source: Source, layer: int | None = None, stack: str | None = None, revision: str | None = None
 ) -> Graph:
-    """The block that a spec describes, or the feed-forward sublayer of one layer of a model.
+    """Loads the block that a spec describes, or the feed-forward sublayer of one layer of a model.
 
     `layer` counts from 0. `stack` picks the encoder, the decoder or a tower. `revision` is a branch,
     tag or commit on the hub. The graph holds its own copy of the weights.
@@ -67,7 +67,7 @@ def load(
 def open_block(
     source: Source, layer: int | None = None, stack: str | None = None, revision: str | None = None
 ) -> "Blueprint":
-    """What `load` would build, checked but with no weight read yet, for a caller that wants only a part."""
+    """Opens what `load` would build and checks it, but reads no weight, so that a caller can read a part."""
     kind = source_kind(source, layer, stack, revision)
     if kind in ("onnx", "artifact"):
         raise InputError(f"{source}: {_OPTIONS[kind][0]} cannot be read in parts; use ffncc.load")
@@ -95,7 +95,7 @@ def as_path(source: Source) -> Path:
 
 
 def source_kind(source: Source, layer: object = None, stack: object = None, revision: object = None) -> Kind:
-    """What `source` is. Refuses the options that make no sense for it."""
+    """Tells what kind of source this is, and refuses the options that make no sense for it."""
     kind = "spec" if isinstance(source, Mapping) else _kind_of_name(source)
     noun, allowed = _OPTIONS[kind]
     for option, value, wanted in (

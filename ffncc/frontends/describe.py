@@ -1,4 +1,4 @@
-"""A graph of primitive nodes in the words of a spec. What a spec has no word for is counted, not hidden."""
+"""Describes a graph in the words of a spec, for `ffncc list`. What a spec has no word for is counted."""
 
 from ffncc import ir
 from ffncc.ir import Graph, MatMul, Node
@@ -6,7 +6,7 @@ from ffncc.ir.walk import walk
 
 
 def is_rescaling(node: Node) -> bool:
-    """Whether it only adds constants, multiplies by them, or rounds."""
+    """Whether a node only adds constants, multiplies by them, or rounds."""
     if not isinstance(node, ir.Pointwise):
         return isinstance(node, ir.Bias | ir.Scale | ir.Quantize)
     is_linear = node.function in ("add", "subtract", "multiply", "divide") and len(node.inputs) == 1
@@ -20,12 +20,12 @@ def _unscaled(node: Node) -> Node:
 
 
 def _network(graph: Graph) -> list[Node]:
-    """The nodes of the experts, if there are any."""
+    """The nodes of the experts, or all nodes if the graph has no experts."""
     return [node for node in graph.nodes if node.route] or list(graph.nodes)
 
 
 def down_of(graph: Graph) -> MatMul | None:
-    """The matmul that reads the widest hidden layer."""
+    """The down projection: the matmul that reads the widest hidden layer."""
     matmuls = [node for node in _network(graph) if isinstance(node, MatMul)]
     later: set[Node] = set()
     for node in _network(graph):
@@ -35,7 +35,7 @@ def down_of(graph: Graph) -> MatMul | None:
 
 
 def activation_of(graph: Graph) -> str:
-    """`custom` stands for arithmetic that has no name."""
+    """The names of a graph's activations, with `custom` for arithmetic that has no name."""
     nodes, gates = _network(graph), _gates(graph)
     names = [node.function for node in nodes if isinstance(node, ir.Activation)]
     for node in nodes:
@@ -61,6 +61,7 @@ def is_gated(graph: Graph) -> bool:
 
 
 def form_of(graph: Graph) -> str:
+    """A list of what surrounds the network, such as "pre LayerNorm, residual"."""
     _, *others = graph.inputs.values()
     sums = [node for node in graph.nodes if isinstance(node, ir.Residual)]
     before_matmuls = set(walk(matmul.x for matmul in graph.matmuls))

@@ -1,4 +1,4 @@
-"""The files that hold weights. Opening one reads its table of contents, and never runs code."""
+"""Opens the files that hold weights. That reads only a table of contents, and never runs code."""
 
 import json
 import math
@@ -44,7 +44,7 @@ _DTYPES: dict[str, npt.DTypeLike] = {
 
 
 def safetensors_dtype(code: str) -> np.dtype[Any]:
-    """A type that NumPy lacks becomes raw bytes, which are refused if a block needs them."""
+    """NumPy's type for a safetensors code. One that NumPy lacks is raw bytes, which a block refuses."""
     return np.dtype(_DTYPES.get(code, "V1"))
 
 
@@ -60,7 +60,7 @@ def is_inside(folder: Path, path: Path) -> bool:
 
 @contextmanager
 def reading(path: Path, kind: str, *faults: type[Exception]) -> Iterator[None]:
-    """Turn the failures of reading `path` as `kind` into an error that names it. No writer may replace it."""
+    """Turns the failures of reading `path` into an error that names it, and protects it from writers."""
     protect(path)
     damage: tuple[type[Exception], ...] = (ValueError, OverflowError, *faults)
     try:

@@ -1,4 +1,4 @@
-"""The blocks that a source holds, with their form and size."""
+"""Lists the blocks that a source holds, with their form and size."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ from ffncc.support.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class ListedBlock:
-    """`stack` and `layer` are what `load` takes for this block. `experts` and `top_k` are None if dense."""
+    """One row of `ffncc list`: a block's form and size.
+
+    `stack` and `layer` are what `load` takes for this block. `experts` and `top_k` are None if it is dense.
+    """
 
     stack: str | None
     layer: int | None
@@ -27,7 +30,7 @@ class ListedBlock:
 def list_blocks(
     source: Source, stack: str | None = None, revision: str | None = None
 ) -> tuple[list[ListedBlock], list[UnsupportedError]]:
-    """The blocks, and why any tower of a wrapper or block of an ONNX model is left out."""
+    """The blocks of a source, and the reason for each tower or ONNX block that cannot be loaded."""
     kind = source_kind(source, None, stack, revision)
     if kind == "spec":
         return [_entry(None, None, open_block(source).outline)], []

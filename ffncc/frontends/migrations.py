@@ -1,4 +1,4 @@
-"""Exports by ffncc 0.1.0, which have a description but no digest.
+"""Reads the frontends' old files: ONNX exports of ffncc 0.1.0, which have a description but no digest.
 
 What that release wrote for each node is set down here, as a pattern that the file's nodes must fit.
 """
@@ -26,7 +26,11 @@ _CONSTANTS: dict[type, type] = {list: np.int64, float: np.float32, int: np.float
 
 @dataclass(frozen=True, eq=False)
 class _Pattern:
-    """An operand is a step, a piece, an input's name or a constant. An If's branches are operands too."""
+    """An ONNX node that the file must have, at one of its outputs.
+
+    An operand is a pattern, a piece of a weight, an input's name or a constant. An If's branches are operands
+    too.
+    """
 
     operator: str
     operands: tuple[Any, ...]
@@ -60,7 +64,10 @@ def match_version1(
     usual_activations: bool,
     read: Callable[[str, onnx_ir.TensorProtocol], Array],
 ) -> list[tuple[str, Piece]]:
-    """The pieces of the weights, each with its initializer's name. Raises ValueError if they do not fit."""
+    """Matches a file against `graph`, and gives each piece of a weight with its initializer's name.
+
+    Raises ValueError if the file's nodes are not those that 0.1.0 wrote for this graph.
+    """
     # A false description must cost no more time or memory than the file's size allows.
     matrices = sum(math.prod(m.w.shape[:-2]) * _group_count(m) for m in graph.matmuls)
     experts = sum(node.experts for node in graph.nodes if isinstance(node, n.Route))
@@ -173,6 +180,8 @@ def _norm(x: Any, node: n.Norm) -> Any:
 
 
 class _FormulaOps:
+    """The operations of activation formulas, as patterns."""
+
     def constant(self, value: float) -> Any:
         return float(value)
 
@@ -215,7 +224,7 @@ def _activation(x: Any, node: n.Activation, usual: bool) -> Any:
 def _in_groups(
     x: Any, width: int, format: Format
 ) -> tuple[_Pattern, _Pattern, Callable[[_Pattern], _Pattern]]:
-    """The levels, the scales, and what makes rows of levels again."""
+    """The patterns for rounding in groups: the levels, the scales, and a function that rejoins rows."""
     size = min(format.group, width)
     padding, count = -width % size, -(-width // size)
     x = _op("Reshape", _op("Pad", x, [0, 0, 0, padding]) if padding else x, [-1, count, size])
@@ -267,6 +276,8 @@ def _product(x: Any, node: n.MatMul, *expert: int) -> _Pattern:
 
 
 class _Experts:
+    """The patterns for a router, and for the products and the sum of its experts."""
+
     def __init__(self, logits: Any, route: n.Route) -> None:
         self.rule = rule = route.rule
         sigmoid = _op("Reciprocal", _op("Exp", _op("Neg", logits)) + 1)

@@ -1,4 +1,4 @@
-"""The planned graph inside a saved block. Reading it never runs the block's code."""
+"""Reads the planned graph out of a saved block. That never runs the block's code."""
 
 import math
 import os

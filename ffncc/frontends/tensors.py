@@ -19,7 +19,10 @@ View = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """`name` is what the user's file calls it. `whole` gives a new array, or a view of someone else's."""
+    """An array whose numbers are read on demand.
+
+    `name` is what the user's file calls it. `whole` gives a new array, or a view of someone else's.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -28,7 +31,7 @@ class LazyTensor:
 
     @staticmethod
     def of(name: str, values: Any) -> "LazyTensor":
-        """Wrap an array, nested lists or a PyTorch tensor."""
+        """Wraps an array, nested lists or a PyTorch tensor."""
         try:
             _check_entries(values)
             array = _from_torch(values) if hasattr(values, "detach") else np.asarray(values)
@@ -48,13 +51,13 @@ class LazyTensor:
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     def viewed(self, view: View) -> "LazyTensor":
-        """`view` slices or swaps the last two axes, and copies nothing."""
+        """A lazy view of this tensor. `view` slices or swaps the last two axes, and copies nothing."""
         return LazyTensor(self.name, view(self.placeholder()).shape, self.dtype, lambda: view(self.whole()))
 
 
 @dataclass(frozen=True)
 class ExpertStack(LazyTensor):
-    """One tensor for each expert. Reading some of the experts leaves the others untouched."""
+    """A stack of one tensor for each expert. Reading some of the experts leaves the others unread."""
 
     parts: Sequence[LazyTensor]
 
@@ -79,7 +82,7 @@ class ExpertStack(LazyTensor):
 
 
 def _check_entries(values: Any) -> None:
-    """NumPy would take `true` for 1, and would pad every entry to the length of the longest word."""
+    """Refuses words and flags in nested lists, since NumPy would take `true` for 1 and pad the words."""
     if isinstance(values, list | tuple):
         for entry in values:
             _check_entries(entry)

@@ -13,6 +13,7 @@ _LIKENESS = 0.75  # Two swapped letters of four pass; `position` for `epsilon` d
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
+    """The end of an error message: the choice that is closest to `word`, and all the choices."""
     text = str(word)[:_LONGEST_WORD].lower()
     close = difflib.get_close_matches(text, list(choices), cutoff=_LIKENESS) or [
         *filter(text.startswith, choices)
@@ -22,7 +23,7 @@ def suggest(word: object, choices: Collection[str]) -> str:
 
 @contextmanager
 def blaming(source: str) -> Iterator[None]:
-    """Start every error of the block with the source that it is about."""
+    """Starts the message of every error raised inside with the name of the source that it is about."""
     try:
         yield
     except Error as error:

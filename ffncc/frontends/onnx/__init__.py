@@ -1,4 +1,4 @@
-"""The ONNX frontend: a lone feed-forward block, or those of a whole model."""
+"""The ONNX frontend reads a lone feed-forward block, or the blocks of a whole model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ from ffncc.support.errors import InputError, UnsupportedError
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Graph | ModelBlocks]:
-    """The file's block if that is all it holds, and otherwise the model to take blocks from."""
+    """Opens a file as its one block if that is all it holds, and otherwise as a model with blocks."""
     # Constants may overflow. What matters of that is checked afterwards.
     with blaming(str(path)), np.errstate(all="ignore"):
         try:
@@ -59,7 +59,7 @@ def _only_block(model: ModelBlocks) -> Graph:
 
 
 def load_onnx(path: Path, layer: int | None = None) -> Graph:
-    """Block number `layer`. Without `layer`, all of a file that holds one block."""
+    """Loads block number `layer`, or without `layer` all of a file that holds one block."""
     with _opened(path) as found:
         count = 1 if isinstance(found, Graph) else len(found.sublayers)
         if layer is not None and not 0 <= layer < count:

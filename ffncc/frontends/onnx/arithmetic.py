@@ -1,4 +1,4 @@
-"""Operators that compute: the standard ones, and those that ONNX Runtime fuses them into."""
+"""Handlers of the operators that compute: the standard ones, and those that ONNX Runtime fuses them into."""
 
 import operator
 from collections.abc import Callable
@@ -40,7 +40,7 @@ _LOGICAL = ("And", "Equal", "Not", "Or", "Where", "Xor")
 
 
 def _require_floats(handler: Handler) -> Handler:
-    """Integers have an arithmetic of their own, which is followed only among constants."""
+    """Makes a handler decline integers, unless they are all constants: their arithmetic is different."""
 
     def checked(call: OperatorCall) -> Tensor | list[Tensor] | tuple[Tensor, ...]:
         takes_setting = call.operator == "Pow" or call.operator.startswith("Reduce")
@@ -83,7 +83,7 @@ def _lp_normalization(call: OperatorCall) -> Tensor:
 
 
 def _product(call: OperatorCall) -> Tensor:
-    """alpha * A @ B, for MatMul, Gemm and their fused forms."""
+    """Translates alpha * A @ B, for MatMul, Gemm and their fused forms."""
     x, matrix, flags = call.x, call.required(1), call.attributes
     if not matrix.is_constant or matrix.rank != 2 or flags.get("transBatchA") or flags.get("transBatchB"):
         raise NotRowwise("does not multiply tokens by one constant matrix on the right")
@@ -102,7 +102,7 @@ def _gemm(call: OperatorCall) -> Tensor:
 
 
 def _fused_gemm(call: OperatorCall) -> Tensor:
-    """The attributes of the activation have a prefix."""
+    """Translates a Gemm with an activation, whose attributes have a prefix."""
     activation, prefix = call.attributes["activation"], "activation_"
     if activation not in _ACTIVATIONS and activation not in _UNARY:
         raise NotRowwise(f"applies {activation!r:.80}, an activation that ffncc does not have")
@@ -157,7 +157,7 @@ def _norm(kind: str, call: OperatorCall) -> Tensor:
 
 
 def _skip_norm(kind: str, call: OperatorCall) -> list[Tensor]:
-    """The outputs are the norm, two statistics, and the sum that was normalised."""
+    """Translates a sum and its norm. The outputs are the norm, two statistics, and the sum."""
     norm_bias, sum_bias = (
         (call.optional(3), call.optional(4)) if kind == "layer" else (None, call.optional(3))
     )

@@ -1,4 +1,4 @@
-"""A model's feed-forward blocks as graphs, with the norms that belong to each."""
+"""Makes graphs of a model's feed-forward sublayers, with the norms that belong to each."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,8 @@ def _is_statistic(term: Term) -> bool:
 
 
 class ModelBlocks:
+    """The feed-forward blocks of one translated model, from which any can be taken as a graph."""
+
     def __init__(self, translator: Translator, name: str) -> None:
         self.name, self.outputs = name, translator.outputs()
         search = SublayerFinder(self.outputs.values())
@@ -25,7 +27,7 @@ class ModelBlocks:
         self._check_countable(translator.subgraph_with_matmul)
 
     def _check_countable(self, hidden: str | None) -> None:
-        """Refuse a model in which a block could pass unseen, and so shift the numbers of those after it."""
+        """Refuses a model in which a block could be missed, and so shift the numbers of later ones."""
         if hidden:
             raise UnsupportedError(f"{hidden} has matmuls in a subgraph; export without control flow")
         last = self.places[self.sublayers[-1].end] if self.sublayers else 0
@@ -39,7 +41,7 @@ class ModelBlocks:
                 raise UnsupportedError(f"{term.origin} chooses experts; load the model's checkpoint instead")
 
     def whole(self) -> Graph:
-        """The model itself, as one block."""
+        """The graph of the whole model, as one block."""
         if len(self.outputs) > 1:
             raise UnsupportedError(
                 f"has the outputs {list(self.outputs)[:8]}, but a block has one; remove the others"
@@ -62,12 +64,12 @@ class ModelBlocks:
         return lift([output], {term: Input(names[term], widths[term]) for term in names}, name)
 
     def is_only_block(self, sublayer: Sublayer) -> bool:
-        """Whether all else in the model is norms, scales and sums."""
+        """Whether all of the model outside `sublayer` is norms, scales and sums."""
         inside = set(between([sublayer.end], {sublayer.x}))
         return not any(term.op == "matmul" or is_nonlinear(term) for term in self.terms if term not in inside)
 
     def block(self, layer: int) -> Graph:
-        """The whole sublayer: its norms, any layer scale, and the residual."""
+        """The graph of one sublayer, with its norms, any layer scale, and the residual."""
         sublayer = self.sublayers[layer]
         output, residual = self._output(sublayer), sublayer.skip if sublayer.kind == "parallel" else None
         inside = set(computed([output], filter(None, [sublayer.x, residual])))
@@ -97,11 +99,13 @@ class ModelBlocks:
         return next(filter(wanted, self.readers[term]), None)
 
     def _past(self, term: Term, *ops: str) -> Term:
+        """The end of the chain of `ops` with constants that starts at `term`."""
         while reader := self._reader(term, lambda reader: is_affine(reader, *ops)):
             term = reader
         return term
 
     def _past_norm(self, total: Term) -> Term:
+        """The output of the norm that reads `total`, or `total` if there is none."""
         if norm := self._reader(total, lambda term: term.op == "norm"):
             return self._past(self._past(norm, "multiply", "divide"), "add", "subtract")
         # A norm that was not recognised must not pass for the next part of the model.
@@ -114,7 +118,7 @@ class ModelBlocks:
         return total
 
     def _check_bare(self, before: Term, output: Term) -> None:
-        """Without a residual, nothing shows which of a block's neighbours belong to it."""
+        """Refuses a block with no residual if it is unclear whether a neighbour belongs to it."""
         for term in (before, _without_constants(output), *self.readers[output]):
             joins = len(term.operands) > 1 and (term in self.readers[output] or term.op != "add")
             if joins or term.op == "opaque" or _is_statistic(term):

@@ -1,4 +1,4 @@
-"""One node of a model, as the code that translates it sees it."""
+"""What an operator's handler is given: one node's inputs and attributes, and the terms of its file."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ FLOATS = (*FLOAT_DTYPES, np.dtype(np.float64))
 
 
 class FileTerms(Terms):
-    """A file's constants keep their types, and it may ask for only so much arithmetic on them."""
+    """The terms of one ONNX file. Constants keep their types, and arithmetic on them is limited."""
 
     def __init__(self) -> None:
         super().__init__()
         self._spent = 0
 
     def reserve(self, size: int) -> None:
-        """Account for a constant of `size` numbers, before it is read or computed."""
+        """Counts a constant of `size` numbers against the limits, before it is read or computed."""
         if size > MAX_FOLDED_SIZE:
             raise NotRowwise("computes with a large constant; fold the model's constants first")
         self._spent += size
@@ -48,7 +48,10 @@ class FileTerms(Terms):
 
 @dataclass(frozen=True)
 class OperatorCall:
-    """`name` and `declared_width` are the first output's. `outputs` counts them all."""
+    """One ONNX node with its translated inputs, as its handler sees it.
+
+    `name` and `declared_width` are the first output's. `outputs` counts them all.
+    """
 
     terms: FileTerms
     operator: str
@@ -76,7 +79,7 @@ class OperatorCall:
         raise ValueError(f"input {place} is missing")
 
     def integers(self, place: int, attribute: str) -> list[int]:
-        """A list that later opsets take as an input, and earlier ones as an attribute."""
+        """A list of integers that later opsets take as an input, and earlier ones as an attribute."""
         tensor = self.optional(place)
         return list(
             map(int, self.terms.array(tensor).ravel() if tensor else self.attributes.get(attribute, []))

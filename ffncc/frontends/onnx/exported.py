@@ -53,7 +53,7 @@ def read_export(proto: onnx.ModelProto, path: Path) -> Graph | None:
 def _pieces(
     model: onnx_ir.Model, origin: Record, blanks: list[Weight], path: Path
 ) -> list[tuple[str, Piece]]:
-    """Each with its initializer's name. Raises ValueError if the file does not compute `origin`."""
+    """The pieces of the weights, with their initializers' names. Raises ValueError if the file was edited."""
 
     def read(name: str, tensor: onnx_ir.TensorProtocol) -> Array:
         return read_tensor(tensor, name, path).load()
@@ -87,7 +87,7 @@ def _filled(blank: Weight, name: str, stored: Stored) -> Weight | None:
 
 
 def _joined(like: Array, stored: Stored) -> Array | None:
-    """None if the pieces are too few, or if two copies of a weight no longer agree."""
+    """A weight put together from its pieces, or None if they are too few or two copies disagree."""
     size = sum(tensor.size for _, tensor in stored)
     if size < like.size:
         return None
@@ -99,7 +99,7 @@ def _joined(like: Array, stored: Stored) -> Array | None:
 
 
 def _as_loaded(_: Node, node: Node) -> Node:
-    """Without the compiler's choice of a function's own most accurate form, which is no choice."""
+    """The node without a form that only names its function's default, as a loaded graph would have it."""
     if isinstance(node, Activation) and find_form(node.function, node.form) is find_form(node.function, None):
         return dataclasses.replace(node, form=None)
     return node

@@ -1,4 +1,4 @@
-"""Operators that only move or convert numbers, and the arithmetic on shapes that goes with them."""
+"""Handlers of the operators that only move or convert numbers, and of the arithmetic on their shapes."""
 
 import itertools
 import math
@@ -61,7 +61,7 @@ def _dropout(call: OperatorCall) -> Tensor:
 
 
 def _cast(call: OperatorCall, to: np.dtype[Any]) -> Tensor:
-    """A model's own float type stands for real numbers. Only a cast down and straight back is a rounding."""
+    """Translates a cast. Between float types, only a cast down and straight back counts as a rounding."""
     x = call.x
     if to.kind in "Oc":
         raise NotRowwise("makes text or complex numbers")

@@ -1,4 +1,4 @@
-"""An ONNX file's bytes: the model, and its tensors, which are read only when they are needed."""
+"""Reads an ONNX file within the limits on its size. A tensor is read only when it is needed."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ def check_model(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _data_locations(graph: onnx.GraphProto) -> Iterator[str]:
-    """Of every tensor: the model needs them all, though a block is read from only a few."""
+    """The data file of every tensor. The model needs them all, though a block is read from only a few."""
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
         yield from (str(entry.value) for entry in tensor.external_data if entry.key == "location")
@@ -102,7 +102,10 @@ def _check_size(model: onnx.ModelProto) -> None:
 
 
 def read_tensor(tensor: onnx_ir.TensorProtocol, name: str, model_path: Path | None) -> Constant:
-    """External data is mapped here, since onnx-ir refuses the links that the hub's cache is made of."""
+    """A tensor as an unread constant.
+
+    External data is mapped here, since onnx-ir refuses the links that the hub's cache is made of.
+    """
     try:
         shape, dtype = tuple(tensor.shape.numpy()), tensor.dtype.numpy()
     except (TypeError, ValueError) as error:

@@ -28,9 +28,11 @@ _MOST_UPS, _MOST_PRODUCTS, _MOST_TERMS = 32, 16, 256
 
 @dataclass(frozen=True)
 class Sublayer:
-    """It reads `x`, and its first matmuls read `hidden`. `end` is the sum with `skip`, if there is one.
+    """Where one feed-forward sublayer lies among a model's terms.
 
-    The skip is `x` itself, or `x` plus attention if it is parallel. A stray one is neither.
+    It reads `x`, and its first matmuls read `hidden`. `end` is its result: the sum with `skip`, if there is
+    one. The skip is `x` itself for a residual sublayer, `x` plus attention for a parallel one, and anything
+    else for a stray one. A bare one has no skip.
     """
 
     x: Term
@@ -42,9 +44,11 @@ class Sublayer:
 
 @dataclass(frozen=True)
 class _Upstream:
-    """A term's way back to the nearest matmuls, `ups`, and whether something on it is nonlinear or foreign.
+    """What lies on the way back from a term to the nearest matmuls, `ups`.
 
-    `stage` counts the attention calls before the term. `ups` is None if the way leads past one.
+    `ups` is None if that way leads past attention. `stage` counts the attention calls before the term.
+    `nonlinear` and `foreign` say that the way has a nonlinear operator, or one from outside the standard
+    domain.
     """
 
     stage: int = 0
@@ -58,7 +62,7 @@ def operator_of(term: Term) -> str:
 
 
 def is_affine(term: Term, *ops: str) -> bool:
-    """Whether it adds, or multiplies by, a constant."""
+    """Whether a term adds a constant, or multiplies by one."""
     is_inverse = term.op == "divide" and term.args[0].is_constant
     return term.op in (ops or _LINEAR) and len(term.operands) == 1 and not is_inverse
 
@@ -74,6 +78,11 @@ def _is_matrix(term: Term) -> bool:
 
 
 class SublayerFinder:
+    """Searches a model's terms for its feed-forward sublayers, and lists them in order in `found`.
+
+    Each search stops at attention and at a fixed size, which a graph library's searches would not.
+    """
+
     def __init__(self, outputs: Iterable[Term]) -> None:
         self.terms = list(between(outputs))
         self.places = {term: place for place, term in enumerate(self.terms)}
@@ -94,7 +103,7 @@ class SublayerFinder:
         return [operand for operand in dict.fromkeys(term.args) if operand in self._upstream]
 
     def _count_matrices(self, term: Term) -> int:
-        """Of a product; or, for a value that could not be folded, of the constants that make it."""
+        """How many constant matrices a product reads, or an unfolded constant is made of."""
         if term.op != "opaque" or (self._operands(term) and operator_of(term) in _PASSIVE):
             return term.op == "matmul"
         return sum(
@@ -139,7 +148,7 @@ class SublayerFinder:
                 yield sublayer
 
     def _between(self, end: Term, inputs: set[Term | None]) -> Iterator[Term]:
-        """Without what comes before the inputs by another way, such as a mask."""
+        """The terms from `inputs` to `end`, without those that come before the inputs, such as a mask."""
         first = min(self.places[term] for term in inputs if term)
         seen, pending = {*inputs, end}, [end]
         while pending:
@@ -178,12 +187,12 @@ class SublayerFinder:
         return heap[0][1]
 
     def _is_free(self, term: Term, stage: int) -> bool:
-        """Whether it could be inside a sublayer of this stage."""
+        """Whether a term could be inside a new sublayer of this stage."""
         computes = bool(self._operands(term)) and not self._is_attention(term)
         return computes and self._upstream[term].stage == stage and term not in self._taken
 
     def _origins(self, hidden: Term) -> list[Term]:
-        """`hidden`, and ever earlier terms from which alone it is computed: those that a skip may carry."""
+        """The terms that a skip may carry: `hidden`, and its dominators from the latest back."""
         origins, stage = [hidden], self._upstream[hidden].stage
         while len(origins) < _MOST_PRODUCTS and self._is_free(origins[-1], stage):
             if not (earlier := self._dominator(self._operands(origins[-1]), [hidden])):
@@ -192,7 +201,7 @@ class SublayerFinder:
         return origins
 
     def _branch(self, reader: Term, known: set[Term]) -> set[Term] | None:
-        """`reader`, with all else that it needs, if that is computed from `known` alone."""
+        """The set of `reader` and the new terms that it needs, if it is computed from `known` alone."""
         stage, new, pending = self._upstream[reader].stage, {reader}, [reader]
         while pending:
             term = pending.pop()
@@ -222,6 +231,7 @@ class SublayerFinder:
                     pending += self._operands(term)
 
     def _around(self, down: Term, hidden: Term) -> Sublayer | None:
+        """The sublayer whose down projection is `down`, found by following its result to a sum."""
         origins = self._origins(hidden)
         known = {*origins, *self._between(down, {hidden})}
         path, products = [down], 0
@@ -250,7 +260,7 @@ class SublayerFinder:
         return Sublayer(x, hidden, end, "residual", x)
 
     def _adds_branch(self, reader: Term, end: Term, known: set[Term]) -> bool:
-        """Whether it adds to `end` a branch that does not read `end`, such as an adapter's."""
+        """Whether `reader` adds to `end` a branch that does not read `end`, such as an adapter's."""
         branch = self._is_sum(reader) and self._branch(reader, known)
         return bool(branch and len(branch) > 1 and not any(end in term.args for term in branch - {reader}))
 
@@ -260,7 +270,7 @@ class SublayerFinder:
         return None
 
     def _parallel(self, branch: Term, hidden: Term, origins: list[Term]) -> Sublayer | None:
-        """x + attention + branch, in any order."""
+        """The sublayer that ends in x + attention + `branch`, in any order, if there is one."""
         if found := self._skip(branch):
             total, skip = found
             sums = [term for term in (skip, *self.readers[total]) if term.op == "add"]
@@ -290,7 +300,7 @@ class SublayerFinder:
 
 
 def _is_square_softmax(terms: set[Term]) -> bool:
-    """A softmax between square matrices is attention, over keys and values that are fixed."""
+    """Whether `terms` are a softmax between square matrices: attention over fixed keys and values."""
     matmuls = [term for term in terms if term.op == "matmul"]
     is_square = len({size for matmul in matmuls for size in matmul.detail.shape}) == 1
     return is_square and any(

@@ -1,4 +1,4 @@
-"""From a model's nodes to terms, one node at a time. Local functions are expanded on the way."""
+"""Translates a model's nodes to terms, one at a time. Local functions are expanded on the way."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -47,8 +47,10 @@ def _dtype(value: onnx_ir.Value) -> np.dtype[Any] | None:
 
 
 class Translator:
-    """Translates all of a model. `tensors` has each value of its graph, and `declined` the reason for
-    each node whose results are opaque. `hidden` names a node whose subgraph has matmuls, if there is one.
+    """Translates all the nodes of one ONNX model to terms.
+
+    `tensors` has each value of its graph, and `declined` the reason for each node whose results are opaque.
+    `subgraph_with_matmul` names a node whose subgraph has matmuls, if there is one.
     """
 
     def __init__(self, model: onnx_ir.Model, path: Path | None) -> None:
@@ -61,7 +63,7 @@ class Translator:
         self.subgraph_with_matmul: str | None = None
 
     def outputs(self) -> dict[str, Term]:
-        """Translate every node, and give the graph's outputs by name."""
+        """Translates every node, and gives the graph's outputs by name."""
         graph = self.model.graph
         with np.errstate(all="ignore"):
             self.tensors |= {
@@ -79,7 +81,7 @@ class Translator:
         return outputs
 
     def source(self, value: onnx_ir.Value) -> Tensor:
-        """An initializer as a constant, and any other value as an input."""
+        """The tensor of a value that no node gives: a constant for an initializer, and otherwise an input."""
         name = str(value.name)
         if value.const_value is not None:
             return Tensor.stored(self.terms, read_tensor(value.const_value, name, self.path))
@@ -94,7 +96,7 @@ class Translator:
     def node(
         self, node: onnx_ir.Node, inputs: Sequence[Tensor | None], given: Mapping[str, Any] | None = None
     ) -> list[Tensor]:
-        """One node's outputs from the first on, or NotRowwise with the reason.
+        """Translates one node to its leading outputs, or raises NotRowwise with the reason.
 
         `given` has the attributes of the function that the node is in.
         """

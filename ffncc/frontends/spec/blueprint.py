@@ -1,4 +1,4 @@
-"""A spec with its unread tensors, and the graph that they make."""
+"""Builds the graph of a spec from its tensors, which stay unread until then."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,10 @@ MAX_WEIGHTS = 1 << 36  # A layer of DeepSeek-V3 has 11 billion.
 
 
 class Blueprint:
-    """A block whose names and shapes are checked. `tensors` goes by the spec's names, as the graph will."""
+    """A block whose names and shapes are checked, and whose weights are not yet read.
+
+    `tensors` goes by the spec's names, as the graph's weights will.
+    """
 
     def __init__(self, name: str, spec: Spec, tensors: Mapping[str, LazyTensor]) -> None:
         if spec.gated is None:
@@ -40,7 +43,7 @@ class Blueprint:
             """The graph, with zeros that take no memory in place of the tensors."""
 
     def graph(self) -> Graph:
-        """Read every tensor. The graph shares no memory with a file or with the user's arrays."""
+        """Reads every tensor into a graph, which shares no memory with a file or the user's arrays."""
         needed = sum(weight.nbytes for weight in self.outline.weights)
         memory = allowed_memory()
         if needed > memory:

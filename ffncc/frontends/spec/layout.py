@@ -1,4 +1,4 @@
-"""Which weights a spec has, and their shapes."""
+"""Says which weights a spec has and in which shapes, and checks the given ones against that."""
 
 import reprlib
 from collections import ChainMap
@@ -18,12 +18,12 @@ SHARED = "shared_"
 
 
 def bias_of(matrix: str) -> str:
-    """w1 gives b1, and shared_w_up gives shared_b_up."""
+    """The name of a matrix's bias: w1 gives b1, and shared_w_up gives shared_b_up."""
     return matrix.replace("w", "b", 1)
 
 
 def matrices(spec: Spec, shared: bool) -> dict[str, Axes]:
-    """The weights that the block cannot do without."""
+    """The axes of each matrix that the block requires."""
 
     def network(prefix: str, hidden: str, *stack: str) -> dict[str, Axes]:
         *ups, down = (prefix + name for name in (GATED if spec.gated else PLAIN))
@@ -43,7 +43,7 @@ def norm_weights(spec: Spec) -> list[str]:
 
 
 def weight_axes(spec: Spec) -> dict[str, Axes]:
-    """Every weight that the spec can use."""
+    """The axes of every weight that the spec can use."""
     axes = matrices(spec, shared=True)
     axes |= {bias_of(name): matrix[:-1] for name, matrix in axes.items()}
     axes |= dict.fromkeys([*norm_weights(spec), "layer_scale"], ("d_model",))
@@ -51,7 +51,7 @@ def weight_axes(spec: Spec) -> dict[str, Axes]:
 
 
 def flags(spec: Spec) -> dict[str, bool | None]:
-    """The weights that a key of their own name asks for."""
+    """The value of each key that asks for a weight of its own name."""
     experts = spec.experts
     routing = {"choice_bias": experts.choice_bias, "shared_switch": experts.shared_switch} if experts else {}
     return {"layer_scale": spec.layer_scale} | routing
@@ -102,7 +102,7 @@ def _why_unused(spec: Spec, name: object, known: Collection[str]) -> str:
 
 
 def check_shapes(spec: Spec, tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
-    """The size of each axis."""
+    """Checks that the weights' shapes agree, and gives the size of each axis."""
     axes = {name: axes for name, axes in weight_axes(spec).items() if name in tensors}
     claims = {name: _claim(tensors[name], wanted) for name, wanted in axes.items()}
     stated = stated_sizes(spec)
@@ -124,6 +124,7 @@ def check_shapes(spec: Spec, tensors: Mapping[str, LazyTensor]) -> dict[str, int
 
 
 def _claim(tensor: LazyTensor, axes: Axes) -> dict[str, int]:
+    """The size that one tensor gives each of its axes."""
     if len(tensor.shape) != len(axes):
         raise ShapeError(f"{tensor.name} has shape {tensor.shape}; expected ({', '.join(axes)})")
     claim = dict(zip(axes, tensor.shape, strict=True))
@@ -135,7 +136,7 @@ def _claim(tensor: LazyTensor, axes: Axes) -> dict[str, int]:
 
 
 def _likeliest_sizes(stated: dict[str, int], claims: list[dict[str, int]]) -> dict[str, int]:
-    """Those that most weights fit, so that an error blames the odd one. On a tie, d_ff is the wider."""
+    """The sizes that most weights fit, so that an error blames the odd one. On a tie, d_ff is the wider."""
 
     def trusting(first: dict[str, int]) -> dict[str, int]:
         return dict(ChainMap(stated, first, *claims))

@@ -1,4 +1,4 @@
-"""The keys of a spec: all that describes a block but its numbers. Checkpoints are put in these terms too."""
+"""The schema of a spec: all that describes a block but its weights. Checkpoints are described by it too."""
 
 import re
 import reprlib
@@ -28,7 +28,7 @@ _GATED = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 
 
 def _squashed(word: object) -> object:
-    """GELU_Tanh, gelu-tanh and GeluTanh are one word."""
+    """A word without its case and separators, so that GELU_Tanh, gelu-tanh and GeluTanh are equal."""
     return re.sub(r"[-_\s]", "", word).lower() if isinstance(word, str) else word
 
 
@@ -69,6 +69,8 @@ Positive = Annotated[float, Field(ge=1e-30, le=1e30), Number]
 
 
 class _Section(BaseModel):
+    """A mapping in a spec. It refuses a key that it does not have."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -84,10 +86,12 @@ class _Section(BaseModel):
 
 
 class _KeyError(ValueError):
-    """A message that needs no value beside it."""
+    """An error about a key, whose message needs no value beside it."""
 
 
 class NormSpec(_Section):
+    """The `norm` section of a spec."""
+
     kind: Annotated[Literal["layer", "rms"], BeforeValidator(_norm_word)]
     position: Annotated[Literal["pre", "post", "sandwich"], BeforeValidator(_norm_word)]
     eps: Real
@@ -95,6 +99,8 @@ class NormSpec(_Section):
 
 
 class ExpertsSpec(_Section):
+    """The `experts` section of a spec."""
+
     count: Count | None = None
     top_k: Count
     score: Annotated[Literal["softmax", "sigmoid"], Word]
@@ -115,7 +121,7 @@ class ExpertsSpec(_Section):
 
 
 class Spec(_Section):
-    """A flag that is None follows the weights."""
+    """A spec's checked keys. A flag that is None is decided by the weights."""
 
     d_model: Width | None = None
     d_ff: Width | None = None

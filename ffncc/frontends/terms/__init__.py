@@ -1,4 +1,4 @@
-"""One small expression language for all that is read from code or from a model's graph.
+"""Terms are one small expression language for all that is read from code or from a model's graph.
 
 A frontend translates one operation at a time, with the functions of `tensors`, `shapes` and `functions`.
 Each gives `Tensor`s, or raises `NotRowwise` with the reason. `Terms` names the activations and norms as

@@ -61,6 +61,8 @@ class _Curves:
 
 
 class ActivationMatcher:
+    """Keeps each elementwise term's values at a few points, and finds the activation that has them."""
+
     def __init__(self) -> None:
         self._curves: dict[Term, _Curves] = {}
 
@@ -72,7 +74,7 @@ class ActivationMatcher:
         return self._curves.get(term) or _Curves((term,), _POINTS[None], _FLOAT32_SLACK)
 
     def follow(self, term: Term) -> _Curves:
-        """Take note of a term, after its operands."""
+        """Computes and keeps a term's values. Its operands must have been followed before."""
         numbers = all(arg.number is not None for arg in term.args if arg.is_constant)
         if term in self._curves or term.op not in ELEMENTWISE or term.op in _PERIODIC or not numbers:
             return self._known(term)
@@ -123,7 +125,7 @@ def values_at(term: Term, variable: Term, x: Array) -> Array:
 
 
 def _candidates(rows: Array, slack: float) -> Iterator[tuple[int, list[ActivationKind]]]:
-    """From the last row to the first, the activations that have its values at `_POINTS`."""
+    """Yields, from the last row to the first, the activations that have that row's values at `_POINTS`."""
 
     def near(y: Array, expected: Array) -> Array:
         close = np.abs(y - expected) <= 2 * slack * np.maximum(np.abs(expected), 1)
@@ -148,6 +150,7 @@ def _candidates(rows: Array, slack: float) -> Iterator[tuple[int, list[Activatio
 
 
 def _confirmed(term: Term, variable: Term, candidates: list[ActivationKind]) -> ActivationKind | None:
+    """The first candidate that agrees with `term` across all of float32, as a function of `variable`."""
     steps = list(itertools.islice(between([term], [variable]), _MOST_STEPS))
     if steps[-1] is not term or (values := _explored(steps, variable)) is None:
         return None
@@ -174,9 +177,9 @@ def _confirmed(term: Term, variable: Term, candidates: list[ActivationKind]) -> 
 
 
 def _explored(steps: list[Term], variable: Term) -> dict[Term, Array] | None:
-    """Every step's values on a grid that is dense wherever one may change its course.
+    """Every step's values, on a grid that is dense wherever a step changes sign or branch.
 
-    None if a step never shows what it is for, since it may then act between two of the points.
+    It is None if a step is constant on the grid, since that step may act between two of the points.
     """
     numbers = [abs(arg.number or 0) for step in steps for arg in step.args if arg.is_constant]
     sizes = np.concatenate([_SIZES, np.outer(numbers, [0.999, 1, 1.001]).ravel()])
@@ -202,7 +205,7 @@ def _explored(steps: list[Term], variable: Term) -> dict[Term, Array] | None:
 
 
 def _rounding(steps: list[Term], values: dict[Term, Array]) -> Array:
-    """About how far float64's own rounding may have moved the last step."""
+    """An estimate of how far float64's own rounding may have moved the last step."""
     errors: dict[Term, Array] = {}
     for step in steps:
         errors[step] = _ROUNDING * np.abs(values[step])

@@ -17,7 +17,7 @@ Handler = Callable[..., Any]
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `change` applied to each leaf of its lists, tuples, slices and dicts."""
+    """Applies `change` to each leaf of nested lists, tuples, slices and dicts."""
     if type(value) is slice:
         return slice(*mapped(change, (value.start, value.stop, value.step)))
     if isinstance(value, dict):
@@ -45,7 +45,7 @@ def as_sequence(arguments: Sequence[Any]) -> Any:
 
 
 def elementwise(function: Handler) -> Handler:
-    """`function`, for operands that are tensors or plain numbers."""
+    """Makes a handler of `function` that takes plain numbers as well as tensors."""
 
     def call(*operands: Any) -> Any:
         terms, *_ = (operand.terms for operand in operands if isinstance(operand, Tensor))

@@ -21,7 +21,10 @@ MAX_RUNS = 64  # Each run of channels is a node, and a loop in the kernel.
 
 
 class Terms:
-    """Set `origin` before each operation. A term that is made twice keeps the first."""
+    """Makes the terms of one function or model, simplifies them, and names their activations and norms.
+
+    Set `origin` before each operation. A term that is made twice is one object, with the first origin.
+    """
 
     def __init__(self) -> None:
         self.origin = ""
@@ -31,7 +34,7 @@ class Terms:
         self._activations = ActivationMatcher()
 
     def make(self, op: str, *args: Term, detail: Hashable = None, width: int | None = None) -> Term:
-        """A term exactly as it is given."""
+        """Makes a term exactly as it is given."""
         if (op, args, detail) not in self._made:
             width = _common_width(args) if op in ELEMENTWISE else width
             depth = max((arg.depth + 1 for arg in args), default=0)
@@ -48,7 +51,7 @@ class Terms:
         return self._numbers[key]
 
     def broadcast(self, x: Term, width: int | None) -> Term:
-        """`x` as rows of `width`, if it is a constant or one number for each token."""
+        """Makes rows of `width` from `x`, if it is a constant or one number for each token."""
         x = x.args[0] if x.op == "broadcast" else x
         if x.width == width and not x.is_constant:
             return x
@@ -57,7 +60,7 @@ class Terms:
         return self.make("broadcast", x, detail=width, width=width)
 
     def apply(self, op: str, *args: Term, detail: Hashable = None) -> Term:
-        """One of ELEMENTWISE, in its simplest form."""
+        """Makes one of ELEMENTWISE, in its simplest form."""
         if any(arg.op == "broadcast" for arg in args):
             inner = (arg.args[0] if arg.op == "broadcast" else arg for arg in args)
             return self.broadcast(self.apply(op, *inner, detail=detail), _common_width(args))
@@ -100,7 +103,7 @@ class Terms:
         return None
 
     def _power(self, x: Term, exponent: float | None) -> Term | None:
-        """A power as the cheaper steps that activations and norms are recognised in."""
+        """Rewrites a power as the cheaper steps in which activations and norms are recognised."""
         if exponent == -1 or (exponent == -0.5 and x.width == 1):
             return self.apply("divide", self.number(1), self.apply("power", x, self.number(-exponent)))
         if exponent in (2, 3, 4):
@@ -109,6 +112,7 @@ class Terms:
         return self.apply("sqrt", x) if exponent == 0.5 else None
 
     def _activation(self, term: Term) -> Term | None:
+        """Rewrites a term as the named activation that has its values, if there is one."""
         if not (found := self._activations.match(term)):
             return None
         x, named = found
@@ -119,13 +123,13 @@ class Terms:
         return result
 
     def _followed(self, op: str, *args: Term, detail: Hashable = None) -> Term:
-        """A term as it is given, which may become a part of a larger activation."""
+        """Makes a term as it is given, and lets it become a part of a larger activation."""
         term = self.make(op, *args, detail=detail)
         self._activations.follow(term)
         return term
 
     def _gated(self, term: Term) -> Term | None:
-        """An activation whose factors are mixed with its gate's, as in up * gate * sigmoid(gate)."""
+        """Names an activation whose factors are mixed with others, as in up * gate * sigmoid(gate)."""
         if term.op not in ("multiply", "divide") or term.args[0] is term.args[1]:
             return None
         parts = factors(term)
@@ -169,7 +173,7 @@ class Terms:
         )
 
     def gather(self, picks: Sequence[tuple[Term, int]]) -> Term:
-        """The row that has, in each place, one channel of one term."""
+        """Makes the row that has, in each place, one channel of one term."""
         parts = []
         for source, group in itertools.groupby(picks, lambda pick: pick[0]):
             channels = [channel for _, channel in group]

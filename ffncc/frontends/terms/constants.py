@@ -1,4 +1,4 @@
-"""Arrays that do not depend on the inputs. Their numbers are read only when they are needed."""
+"""Constants: the arrays that do not depend on the inputs. Their numbers are read only when needed."""
 
 import math
 from collections.abc import Callable
@@ -16,8 +16,9 @@ MAX_STEPS = 32  # casts, slices and transposes of one array
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """`read` takes the values of `parent`, if there is one. A number written in code has no name.
+    """An array that is read on demand, from its source or from another constant.
 
+    `read` takes the values of `parent`, if there is one. A number written in code has no name.
     `one_more_than` is w, if this was computed as 1 + w.
     """
 
@@ -38,14 +39,14 @@ class Constant:
         return math.prod(self.shape)
 
     def load(self, loaded: "dict[Constant, Array] | None" = None) -> Array:
-        """Views that are loaded with one `loaded` share their memory."""
+        """Reads the numbers. Views that are loaded with the same `loaded` share their memory."""
         loaded = {} if loaded is None else loaded
         if self not in loaded:
             loaded[self] = self.read(self.parent.load(loaded)) if self.parent else self.read()
         return loaded[self]
 
     def view(self, select: Callable[[Array], Array]) -> "Constant":
-        """A transposed, sliced or reshaped form, still unread."""
+        """A transposed, sliced or reshaped form of this constant, still unread."""
         return self.then(select, select(np.broadcast_to(False, self.shape)).shape, self.dtype)
 
     def then(
@@ -67,5 +68,5 @@ class Constant:
 
 
 def memory_of(values: Array) -> tuple[object, ...]:
-    """Equal for two views of the same numbers, for as long as they live."""
+    """A key that is equal for two views of the same numbers, for as long as they live."""
     return values.__array_interface__["data"][0], values.shape, values.strides, values.dtype

@@ -1,4 +1,4 @@
-"""The mathematics that NumPy, PyTorch and ONNX have in common, in terms of the IR's few operations."""
+"""The mathematics that NumPy, PyTorch and ONNX have in common, written in the IR's few operations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ def elu(x: Tensor, alpha: float = 1, inner: float = 1) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
-    """±1, or x itself if that is a zero or NaN."""
+    """The sign as ±1, or x itself if that is a zero or NaN."""
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
@@ -82,13 +82,13 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _sinh(x: Tensor) -> Tensor:
-    """Far from 0 the exponential is taken in halves, since it overflows before sinh does."""
+    """The hyperbolic sine. Far from 0 the exponential is taken in halves, since it overflows earlier."""
     half = exp(absolute(x) / 2)
     return where(absolute(x) < 20, (expm1(x) - expm1(-x)) / 2, _sign(x) * half / 2 * half)
 
 
 def _cosh(x: Tensor) -> Tensor:
-    """1 + 2 sinh²(x / 2), which never rounds to below 1 and overflows no earlier than cosh."""
+    """The hyperbolic cosine as 1 + 2 sinh²(x / 2), which never rounds to below 1 or overflows early."""
     twice = expm1(x / 2) - expm1(x / -2)
     return twice / 2 * twice + 1
 
@@ -145,7 +145,7 @@ def bitwise(name: str, *operands: Tensor) -> Tensor:
 
 
 def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
-    """To a type other than the function's own, which stands for the real numbers."""
+    """Casts to a type other than the traced code's own, which stands for the real numbers."""
     if dtype == BOOL:
         return shapes.copied(truth(x))
     if dtype in (np.float32, np.float64) or x.is_bool:
@@ -197,7 +197,7 @@ _STATISTICS: dict[str, Callable[..., Tensor]] = {
 
 
 def statistic(name: str, x: Tensor, axis: Along, keep: bool, *settings: float) -> Tensor:
-    """One number for each token. Without `keep`, the row's axis is dropped."""
+    """Reduces each row to one number. Without `keep`, the row's axis is dropped."""
     x.require_row(axis)
     result = _STATISTICS[name](x, *settings)
     return result if keep else shapes.squeeze(result, axis)
@@ -224,7 +224,7 @@ def normalize(x: Tensor, axis: Along, kind: str, eps: float) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, where one is a constant: on the right of tokens in rows, or on the left of tokens in columns."""
+    """Translates a @ b, where a constant stands right of tokens in rows, or left of tokens in columns."""
     if a.is_constant == b.is_constant:
         both = "constants; fold them first" if a.is_constant else f"computed values, which {MIXES_TOKENS}"
         raise NotRowwise(f"multiplies two {both}")
@@ -237,7 +237,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
-    """A product with a matrix, or a product channel by channel that may then be summed."""
+    """Translates a product with a matrix, or a product channel by channel that may then be summed."""
     left, arrow, wanted = equation.replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
         wanted = "".join(sorted(c for c in set(left) - {","} if c == "." or left.count(c) == 1))

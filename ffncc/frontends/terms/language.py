@@ -1,4 +1,4 @@
-"""Terms: expressions over one token's row of numbers, free of the way that their source spelt them."""
+"""Defines terms: expressions over one token's row of numbers, however their source spelt them."""
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ ELEMENTWISE = frozenset({*SCALARS, "activation"})
 
 
 class NotRowwise(UnsupportedError):
-    """An operation that ffncc does not compute. The message completes a sentence about it."""
+    """Raised for an operation that ffncc does not compute. The message completes a sentence about it."""
 
 
 class ActivationKind(NamedTuple):
@@ -30,7 +30,7 @@ class ActivationKind(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """An operation that was declined. `reason` completes a sentence about it."""
+    """The detail of a term for an operation that was declined. `reason` completes a sentence about it."""
 
     operator: str
     reason: str
@@ -71,7 +71,7 @@ class Term:
         return float(self.detail.load().item()) if is_number else None
 
     def pairs(self, op: str) -> Iterator[tuple["Term", "Term"]]:
-        """The two arguments in both orders, if this is the commutative `op`."""
+        """Yields the two arguments in both orders, if this is the commutative `op`."""
         if self.op == op:
             yield self.args[0], self.args[1]
             yield self.args[1], self.args[0]
@@ -82,7 +82,10 @@ class Term:
 
 
 def between(outputs: Iterable[Term], inputs: Container[Term] = ()) -> Iterator[Term]:
-    """What `outputs` need, each after its operands, without constants and without `inputs` or beyond."""
+    """Yields the terms that `outputs` need, each after its operands, without constants and up to `inputs`.
+
+    This order is that of a graph's nodes, of which saved plans hold a digest.
+    """
     seen: set[Term] = set()
     pending = [(term, False) for term in reversed(list(outputs))]
     while pending:
@@ -95,7 +98,7 @@ def between(outputs: Iterable[Term], inputs: Container[Term] = ()) -> Iterator[T
 
 
 def compute(op: str, detail: Any, *args: Array) -> Array:
-    """What one of ELEMENTWISE gives for arrays of float64 or of integers."""
+    """The value of one of ELEMENTWISE for arrays of float64 or of integers."""
     if op != "activation":
         return np.asarray(SCALARS[op].meaning(*args))
     if detail.form:

@@ -1,4 +1,4 @@
-"""From the terms between some inputs and some outputs to a graph."""
+"""Builds an IR graph from the terms between some inputs and some outputs."""
 
 import dataclasses
 import math
@@ -19,6 +19,7 @@ MakeWeight = Callable[[str, Array], Weight]
 
 
 def copied_weight(name: str, values: Array) -> Weight:
+    """A weight that holds its own copy of `values`."""
     return Weight.checked(
         name, np.array(values, np.float32 if values.dtype == bool else None, order="C"), copy=False
     )
@@ -32,7 +33,10 @@ def shared_weight(name: str, values: Array) -> Weight:
 def lift(
     outputs: Sequence[Term], inputs: Mapping[Term, n.Input], name: str, weight: MakeWeight = copied_weight
 ) -> Graph:
-    """Any terms may be the inputs. `weight` is called once for each array, and by default copies it."""
+    """Builds the graph that computes `outputs` from `inputs`, which may be any terms.
+
+    `weight` is called once for each array, and by default copies it.
+    """
     steps = computed(outputs, inputs)
     lifter = _Lifter(inputs, Counter([*outputs, *(arg for step in steps for arg in step.args)]), weight)
     for step in steps:
@@ -47,7 +51,7 @@ def lift(
 
 
 def computed(outputs: Sequence[Term], inputs: Iterable[Term]) -> list[Term]:
-    """The terms on the way in order, once all are known to be ones that ffncc computes."""
+    """The terms from `inputs` to `outputs` in order. Raises unless ffncc computes them all."""
     steps = list(between(outputs, given := set(inputs)))
     for step in steps:
         if step.op == "opaque":
@@ -71,6 +75,8 @@ def input_widths(outputs: Sequence[Term], inputs: Sequence[Term]) -> dict[Term, 
 
 
 class _Lifter:
+    """Makes the IR node for each term, and one weight for each array."""
+
     def __init__(self, inputs: Mapping[Term, n.Input], uses: Counter[Term], weight: MakeWeight) -> None:
         self.nodes: dict[Term, n.Node] = dict(inputs)
         self.first = next(iter(inputs.values()))
@@ -80,7 +86,7 @@ class _Lifter:
         self.names: Counter[str] = Counter()
 
     def _weight(self, constant: Constant, width: int = 0) -> Weight:
-        """A matrix, or with `width` a vector."""
+        """The weight of a constant: a matrix, or with `width` a vector."""
         values = constant.load(self.loaded)
         if width:
             values = (
@@ -139,7 +145,7 @@ class _Lifter:
         return self._weight(term.detail, width) if term.number is None else term.number
 
     def _affine(self, term: Term, x: n.Node) -> n.Node | None:
-        """A bias or a scale, which a norm takes in if nothing else reads it."""
+        """The node for a bias or a scale. A norm takes it in, if nothing else reads that norm."""
         [source], constant = term.operands, term.args[term.args[0] in term.operands].detail
         if constant.shape != (x.width,):
             return None
@@ -160,7 +166,7 @@ def _is_gate(node: n.Node) -> bool:
 
 
 def _clip(term: Term, x: n.Node) -> n.Node | None:
-    """An upper limit, with any lower one that stands next to it."""
+    """The node for an upper limit, together with any lower limit that stands next to it."""
     if not (pair := term.with_number(term.op)) or not math.isfinite(limit := pair[1]):
         return None
     if term.op == "maximum":

@@ -18,7 +18,7 @@ _HUGE = 2.0**40
 
 
 class _MeanSquare(NamedTuple):
-    """factor * mean(rows²) + offset."""
+    """An expression of the form factor * mean(rows²) + offset."""
 
     rows: Term
     factor: float = 1
@@ -36,7 +36,7 @@ def _is_mean_of(mean: Term | None, x: Term) -> bool:
 
 
 def _uncentred(term: Term) -> Term | None:
-    """x, from x - mean(x)."""
+    """The x of a term x - mean(x)."""
     return term.args[0] if term.op == "subtract" and _is_mean_of(term.args[1], term.args[0]) else None
 
 
@@ -69,7 +69,7 @@ def _mean_square(terms: "Terms", term: Term, depth: int = _DEEPEST) -> _MeanSqua
 
 
 def _without_shrinking(x: Term) -> Term:
-    """x from x * (c / max(max|x|, c)), which keeps the squares of huge rows from overflowing."""
+    """The x of a term x * (c / max(max|x|, c)), by which exports keep huge rows from overflowing."""
     for rows, factor in x.pairs("multiply"):
         if factor.op == "divide" and (ceiling := factor.args[0].number) and _HUGE <= ceiling < math.inf:
             for peak, floor in factor.args[1].pairs("maximum"):
@@ -89,7 +89,7 @@ def make_norm(terms: "Terms", x: Term, kind: str, eps: float) -> Term:
 
 
 def _as_norm(terms: "Terms", product: Term) -> Term | None:
-    """The numbers among the factors must cancel, and vectors are left as the norm's scale."""
+    """Rewrites a product as a norm, if its numbers cancel. Its vectors become the norm's scale."""
     for root in (term for term, power in factors(product, roots=True) if power == -0.5):
         found = _mean_square(terms, root)
         if not found or not (found.factor > 0 and 0 <= found.offset / found.factor < math.inf):
@@ -116,7 +116,7 @@ def _as_norm(terms: "Terms", product: Term) -> Term | None:
 
 
 def _as_folded_norm(terms: "Terms", total: Term) -> Term | None:
-    """x * k + (bias - mean(x) * k), as TensorFlow writes it."""
+    """Rewrites x * k + (bias - mean(x) * k), which TensorFlow writes, as a norm."""
     for scaled, shift in total.pairs("add"):
         if shift.op == "subtract" and shift.args[0].is_constant:
             for x, k in scaled.pairs("multiply"):
@@ -128,7 +128,7 @@ def _as_folded_norm(terms: "Terms", total: Term) -> Term | None:
 
 
 def _as_mean(terms: "Terms", product: Term) -> Term | None:
-    """sum(x) / width."""
+    """Rewrites sum(x) / width as a mean."""
     for total, by in [product.args] if product.op == "divide" else product.pairs("multiply"):
         if total.op == "sum" and (width := total.args[0].width) and by.number is not None:
             expected = width if product.op == "divide" else 1 / width
@@ -138,7 +138,7 @@ def _as_mean(terms: "Terms", product: Term) -> Term | None:
 
 
 def match_norm(terms: "Terms", term: Term) -> Term | None:
-    """`term` in terms of a norm or a mean, if it completes one."""
+    """Rewrites `term` as a norm or a mean, if it completes one."""
     if term.op in ("multiply", "divide"):
         return _as_norm(terms, term) or _as_mean(terms, term)
     return _as_folded_norm(terms, term)

@@ -1,4 +1,4 @@
-"""A term as a product of powers, so that the order of its factors does not matter."""
+"""Takes a term apart into a product of powers, so that the order of its factors does not matter."""
 
 from ffncc.frontends.terms.language import Term
 
@@ -8,7 +8,7 @@ Factors = list[tuple[Term, float]]
 
 
 def factors(term: Term, keep: Term | None = None, roots: bool = False) -> Factors:
-    """`keep` is left whole. With `roots`, a square root counts as the power 1/2."""
+    """The factors of `term` with their powers. `keep` stays whole, and `roots` splits square roots too."""
 
     def split(term: Term, power: float, depth: int) -> Factors:
         if term is not keep and depth:

@@ -18,7 +18,7 @@ _SPLITS_ROWS = "changes the last axis; take slices of a row instead of giving it
 
 @dataclass(frozen=True, eq=False)
 class Count:
-    """The size of an axis of tokens. Code may put it in a shape, and do nothing else with it.
+    """The size of an axis of tokens, which code may put in a shape and use for nothing else.
 
     It is the product of the sizes with these names. With none, it is unknown.
     """
@@ -71,7 +71,7 @@ def columns(x: Tensor, axis: int, cut: slice) -> Tensor:
 
 
 def split(x: Tensor, axis: int, sizes: int | Sequence[int]) -> tuple[Tensor, ...]:
-    """Parts of these sizes, or of this size with a shorter last one."""
+    """Cuts `x` into parts of these sizes, or of this size with a shorter last one."""
     total = length(x, axis)
     if not isinstance(sizes, Sequence):
         sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
@@ -81,7 +81,7 @@ def split(x: Tensor, axis: int, sizes: int | Sequence[int]) -> tuple[Tensor, ...
 
 
 def split_at(x: Tensor, axis: int, places: int | Sequence[int]) -> tuple[Tensor, ...]:
-    """Cuts at these places, or into this many parts, the longer ones first."""
+    """Cuts `x` at these places, or into this many parts, the longer ones first."""
     if not isinstance(places, Sequence):
         size, longer = divmod(length(x, axis), places)
         places = [part * size + min(part, longer) for part in range(1, places)]
@@ -96,7 +96,7 @@ def length(x: Tensor, axis: int) -> int:
 
 
 def rearranged(x: Tensor, axis: int | Sequence[int] | None, move: Callable[[Array], Array]) -> Tensor:
-    """The channels in the order that `move` gives their numbers."""
+    """Puts the channels in the order into which `move` puts their numbers."""
     x.require_row(axis)
     channels = move(np.arange(x.width))
     if channels.ndim != 1:
@@ -119,7 +119,7 @@ def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _with_axes(x: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """A last axis of size 1 is the row, if there is no other."""
+    """Gives `x` these axes. A last axis of size 1 becomes the row, if the row has one number."""
     if axes and axes[-1] == 1 and x.term.width == 1:
         axes = [*(1 if axis is ROW else axis for axis in axes[:-1]), ROW]
     return replace(x, axes=tuple(axes))
@@ -193,7 +193,7 @@ def reshape(x: Tensor, sizes: Sequence[int | Count]) -> Tensor:
 
 
 def index(x: Tensor, key: Any) -> Tensor:
-    """x[key]."""
+    """Translates x[key]."""
     items = list(key) if isinstance(key, tuple) else [key]
     if any(isinstance(item, Tensor) and not item.is_constant for item in items):
         raise NotRowwise("picks numbers by their values; use `where`")

@@ -16,6 +16,8 @@ from ffncc.ir import Array
 
 
 class _Row(enum.Enum):
+    """The type of ROW, which marks the axis that holds a token's channels."""
+
     ROW = "row"
 
 
@@ -32,10 +34,12 @@ MIXES_TOKENS = "mixes tokens"
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`axes` lacks ROW if each token has one bare number. If it is None, all that is known is that ROW is
-    last. A constant's are its shape.
+    """A term with the axes and the type that its source gives it.
 
-    `memory` says that this is a view: of whose row, and of which channels. `narrowed` says that a cast to
+    `axes` lacks ROW if each token has one bare number. If it is None, all that is known is that ROW is last.
+    A constant's axes are its shape.
+
+    `memory` says that this is a view: of which storage, and of which channels. `narrowed` says that a cast to
     16 bits made it, and nothing was computed since.
     """
 
@@ -70,7 +74,7 @@ class Tensor:
 
     @property
     def is_rows(self) -> bool:
-        """Whether it is laid out as a graph's inputs and outputs are."""
+        """Whether this tensor is laid out as a graph's inputs and outputs are."""
         return not self.is_constant and (self.axes is None or self.axes[-1:] == (ROW,))
 
     @property
@@ -97,7 +101,7 @@ class Tensor:
         return self.axes
 
     def require_row(self, axis: int | Sequence[int] | None) -> None:
-        """Refuse an operation along `axis`, or along all if that is None, unless it stays within a token."""
+        """Refuses an operation along `axis`, or along all if that is None, unless it stays within a token."""
         if self.is_constant:
             raise NotRowwise("works on a constant; fold the model's constants first")
         axes = [axis] if isinstance(axis, int | np.integer) else list(axis or [])
@@ -155,7 +159,7 @@ Operand = Tensor | float
 
 
 def apply(op: str, *operands: Operand, detail: Hashable = None) -> Tensor:
-    """One of ELEMENTWISE, with broadcasting."""
+    """Applies one of ELEMENTWISE to tensors and numbers, with broadcasting."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     terms = tensors[0].terms
     if op == "add" and len(tensors) == 2 and all(tensor.is_bool for tensor in tensors):
@@ -209,7 +213,7 @@ def joined_axes(several: Sequence[Axes | None]) -> Axes | None:
 
 
 def broadcast(value: Operand, like: Tensor) -> Tensor:
-    """`value` in the shape of `like`."""
+    """Broadcasts `value` to the shape of `like`."""
     term = term_of(like.terms, value)
     if isinstance(value, Tensor):
         _broadcast_axes([like, value])
@@ -219,7 +223,7 @@ def broadcast(value: Operand, like: Tensor) -> Tensor:
 
 
 def product(x: Tensor, matrix: Constant) -> Tensor:
-    """Each row times a matrix that is stored as (out, in)."""
+    """Multiplies each row by a matrix that is stored as (out, in)."""
     if len(matrix.shape) != 2 or not 0 < min(matrix.shape) <= max(matrix.shape) <= MAX_WIDTH:
         raise NotRowwise(f"has weights of shape {matrix.shape}; a matrix has two sides of 1 to {MAX_WIDTH:,}")
     result = x.derived("matmul", matrix.shape[0], matrix)

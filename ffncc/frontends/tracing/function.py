@@ -26,9 +26,9 @@ _TRIAL_TOKENS = 6
 
 @dataclass(frozen=True)
 class TracedFunction:
-    """The user's function. It takes the first `positional` of `widths` by position, and the rest by name.
+    """The user's function, with one way to call it: a tracer, and inputs of `rank` axes.
 
-    Its inputs have `rank` axes.
+    It takes the first `positional` of `widths` by position, and the rest by name.
     """
 
     code: Callable[..., Any]
@@ -126,7 +126,7 @@ def _tracers(code: Callable[..., Any]) -> Iterator[TermTracer]:
 
 
 def _arguments(code: Callable[..., Any], names: list[str]) -> tuple[list[str], int]:
-    """The inputs in the function's order, and how many go by position.
+    """The inputs' names in the function's order, and how many of them go by position.
 
     A name that is none of its parameters' takes the first free place: nn.Sequential calls its own `input`.
     """

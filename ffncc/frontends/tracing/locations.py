@@ -1,4 +1,4 @@
-"""Where in the user's own files something happened."""
+"""Finds the file and line of the user's own code that an operation or an error comes from."""
 
 import inspect
 import sys

@@ -1,4 +1,4 @@
-"""The arrays that a function can reach, and what its code calls them."""
+"""Finds the arrays that a function can reach, so that weights get the names that its code uses."""
 
 import inspect
 from collections import deque

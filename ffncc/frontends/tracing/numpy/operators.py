@@ -1,4 +1,4 @@
-"""Translates one NumPy or SciPy operation into terms. The functions here take NumPy's own arguments."""
+"""The table of NumPy's and SciPy's operators. Each handler takes NumPy's own arguments, and gives terms."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ _BITWISE = {"invert": "not", "bitwise_and": "and", "bitwise_or": "or", "bitwise_
 
 
 def _plain(value: Any) -> Any:
-    """An argument that is a setting, though it was given as an array."""
+    """The Python value of an argument that is a setting, though it was given as an array."""
     return value.constant.load().tolist() if isinstance(value, Tensor) else value
 
 
@@ -173,7 +173,7 @@ HANDLERS: dict[str, Handler] = {
 
 
 def translate(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result of the function or method `name`, with a `Tensor` for each array. Raises NotRowwise."""
+    """Translates the function or method `name`, with a `Tensor` for each array. Raises NotRowwise."""
     if name not in HANDLERS:
         raise NotRowwise(UNKNOWN)
     with declining():

@@ -54,13 +54,15 @@ CASTS = {
 
 
 class PendingCast(NamedTuple):
-    """What a cast means depends on the model, so `translate` finishes it."""
+    """A cast that `translate` must finish, since its meaning depends on the model's own types."""
 
     x: Tensor
     dtype: object
 
 
 class _Extreme(NamedTuple):
+    """What `max` and `min` return along an axis."""
+
     values: Tensor
     indices: None = None  # Nothing computes with None, so code that uses them is declined.
 
@@ -92,12 +94,12 @@ def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 
 
 def _slash(x: Any, other: Any) -> Any:
-    """`x / other`. PyTorch computes a number over a tensor as that number times the reciprocal."""
+    """Translates `x / other`. PyTorch computes a number over a tensor as that number times a reciprocal."""
     return _divide(x, other) if isinstance(x, Tensor) else elementwise(operator.mul)(1 / other, x)
 
 
 def _pow(x: Any, exponent: Any) -> Any:
-    """PyTorch has formulas of its own for these two exponents, which differ from pow's at the edges."""
+    """Translates a power. PyTorch has formulas of its own for two exponents, which differ at the edges."""
     if not isinstance(exponent, Tensor) and exponent in (-0.5, -2):
         return 1 / (x * x if exponent == -2 else f.sqrt(x))
     return elementwise(f.ELEMENTWISE["power"])(x, exponent)
@@ -141,7 +143,7 @@ def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
 
 
 def _conv1d(x: Tensor, weight: Tensor, bias: Any = None, *settings: Any, **named: Any) -> Tensor:
-    """With a kernel of size 1 it is a matmul of tokens in columns."""
+    """Translates a convolution of size 1, which is a matmul of tokens in columns."""
     given = dict(zip(("stride", "padding", "dilation", "groups"), settings, strict=False)) | named
     plain = [np.ravel(given.get(key, usual)).tolist() == [usual] for key, usual in _PLAIN_CONVOLUTION.items()]
     if weight.constant.shape[-1] != 1 or not all(plain):

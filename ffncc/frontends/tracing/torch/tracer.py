@@ -24,7 +24,7 @@ _ATTRIBUTES = {"device": torch.device("cpu"), "is_cuda": False, "is_nested": Fal
 
 
 class _Float64(TorchFunctionMode):
-    """Computes in float64 on the CPU. The only narrower tensors are then the weights, and views of them."""
+    """A mode that computes in float64 on the CPU. Only weights, and views of them, stay narrower."""
 
     def __init__(self, own: Sequence[torch.dtype], weights: Container[int]) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class TorchTracer(TermTracer):
 
     @cached_property
     def own(self) -> list[torch.dtype]:
-        """The weights' types, that of the largest first."""
+        """The float types of the weights, that of the largest weight first."""
         floats = sorted((t for _, t in self._tensors if _is_float(t)), key=torch.numel, reverse=True)
         return list(dict.fromkeys(tensor.dtype for tensor in floats)) or [torch.float32]
 

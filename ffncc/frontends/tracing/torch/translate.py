@@ -75,7 +75,7 @@ def separate_target(
 
 
 def translate(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], own: Collection[torch.dtype]) -> Any:
-    """The result of one operation, with a `Tensor` for each tensor. Raises NotRowwise.
+    """Translates one operation, with a `Tensor` for each tensor. Raises NotRowwise.
 
     Of one that works in place, this is the new value; `separate_target` says where it goes. The model's
     `own` float types stand for the real numbers, so a cast to one of them rounds nothing.

@@ -29,7 +29,7 @@ _WIDEST_RATIO_BITS = 277  # The largest float32 is under 2^128, and the smallest
 
 @functools.cache
 def _erfc_fit() -> list[float]:
-    """erfc(t) exp(t²) as a polynomial in 2 / (2 + t), highest power first."""
+    """Fits erfc(t) exp(t²) by a polynomial in 2 / (2 + t), and gives it from the highest power down."""
 
     def scaled(points: np.ndarray) -> np.ndarray:
         return np.array([math.erfc(t) * math.exp(t * t) for t in 2 / points - 2])
@@ -91,7 +91,7 @@ class _Doubles:
         return self.pick(self.below(self.abs(x), _NEAR_ZERO), near, self.exp(x) - self.number(1))
 
     def log(self, x: Expr) -> Expr:
-        """x = m 2^e with m within √2 of 1, and log m = 2 atanh((m − 1) / (m + 1))."""
+        """The logarithm of x = m 2^e with m within √2 of 1, by log m = 2 atanh((m − 1) / (m + 1))."""
         bits = let(T.reinterpret(self.longs, x))
         power = let(bits - self.long(int(np.float64(0.5**0.5).view(np.int64))) >> self.long(52))
         mantissa = let(T.reinterpret(self.v.doubles, bits - (power << self.long(52))))
@@ -119,7 +119,7 @@ class _Doubles:
         return self.pick(infinite, math.inf, intrinsic(self.v.doubles, "sqrt", a * a + b * b))
 
     def fmod(self, a: Expr, b: Expr) -> Expr:
-        """Long division, `_PART_BITS` of the quotient at a time, so that every step is exact."""
+        """The remainder by long division, `_PART_BITS` of the quotient at a time, so each step is exact."""
         rest, divisor = self.abs(a), let(T.Min(self.number(1e60), self.abs(b)))  # 0 × inf would be NaN.
         inverse = let(self.number(1) / divisor)
         for shift in reversed(range(0, _WIDEST_RATIO_BITS, _PART_BITS)):
@@ -141,7 +141,7 @@ class _Doubles:
         )
 
     def _tail(self, x: Expr) -> Expr:
-        """erfc(|x|)."""
+        """The function erfc(|x|)."""
         size = let(T.Min(self.number(_ERFC_END), self.abs(x)))
         ratio = self.series(self.number(2) / (size + self.number(2)), _erfc_fit())
         return let(ratio * self.exp(T.Sub(self.number(0), size * size)))
@@ -157,7 +157,7 @@ class _Doubles:
         )
 
     def _sine(self, size: Expr, phase: float, sign: Expr) -> Expr:
-        """sin(size + phase π), negated where the top bit of `sign` is set.
+        """The function sin(size + phase π), negated where the top bit of `sign` is set.
 
         Whole half turns are dropped from each exact part of size / π; Payne and Hanek 1983.
         """
@@ -183,7 +183,7 @@ class _Doubles:
         return self._sine(self.abs(x), 0.5, self.long(0))
 
     def atan(self, x: Expr) -> Expr:
-        """The angle is halved three times, which leaves a tangent under 0.2."""
+        """The arctangent, by a series after the angle is halved three times to a tangent under 0.2."""
         t = let(T.Max(self.number(-1e30), T.Min(self.number(1e30), x)))
         for _ in range(3):
             t = let(

@@ -1,4 +1,4 @@
-"""Graph nodes as code: the epilogue of a matmul, or the body of a row kernel."""
+"""Generates the code of elementwise graph nodes: the epilogue of a matmul, or the body of a row kernel."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ from ffncc_backends.tvm.cuda.plan import Formula
 
 @dataclass(frozen=True)
 class Number:
+    """A float32 expression with the arithmetic that activation formulas use."""
+
     value: Expr
 
     def __add__(self, other: "Number") -> "Number":
@@ -33,7 +35,7 @@ class Number:
 
 
 class GpuOps:
-    """The operations of activation formulas."""
+    """The operations of activation formulas, as CUDA expressions."""
 
     def constant(self, value: float) -> Number:
         return Number(tir.constant(value))
@@ -62,7 +64,7 @@ class GpuOps:
 
 @dataclass(frozen=True)
 class Statistics:
-    """A row normalises as (x * `scale` - each of `means`) * `factor`."""
+    """A row's statistics for a norm, which computes (x * `scale` - each of `means`) * `factor`."""
 
     scale: Expr
     means: tuple[Expr, ...] = ()
@@ -115,7 +117,7 @@ class Evaluator:
         return result
 
     def _gather(self, node: ir.Combine | ir.Slice | ir.Dispatch) -> Registers:
-        """These read other rows or columns than their own."""
+        """Computes a node that reads other rows or columns than its own."""
         source = self.frame.matrix(self.formula.sources[node.x])
         if isinstance(node, ir.Slice):
             return source.part(node.channels).read(self.spots)
