@@ -18,7 +18,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 import ffncc
-from ffncc.frontends.onnx import arithmetic, layout
+from ffncc.frontends.onnx import arithmetic, movement
 from ffncc.ir import Pointwise
 from ffncc.ir.reference import evaluate
 from ffncc_backends.onnx.lower import lower
@@ -26,7 +26,7 @@ from tests.blocks import make_graph
 from tests.frontends.onnx import test_spellings as spellings
 from tests.frontends.onnx.models import DOWN, PRECISIONS, RELEASED, UP, D, make_model, with_precision
 
-OPERATORS = sorted(arithmetic.HANDLERS | layout.HANDLERS)
+OPERATORS = sorted(arithmetic.HANDLERS | movement.HANDLERS)
 ATTRIBUTES = [
     "alpha",
     "axes",
