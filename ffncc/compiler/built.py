@@ -21,7 +21,10 @@ from ffncc.support.options import Options
 
 
 class Built(Compiled):
-    """`record` is the planned graph without its weights' values, which only `kernel` holds."""
+    """A compiled block that can also be saved and exported.
+
+    `record` is the planned graph without its weights' values, which only `kernel` holds.
+    """
 
     def __init__(self, kernel: Kernel, planned: Graph, report: Report, options: Options) -> None:
         super().__init__(kernel, planned.ports, report, options)

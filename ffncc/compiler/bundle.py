@@ -1,24 +1,31 @@
-"""What leaves the workstation, as a file or as a C library: builds for some targets, and their probes."""
+"""Gathers what a saved file or a C library holds: a block's code for each target, its weights and probes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from ffncc.backend import Unpackable
-from ffncc.compiler.build import build
+from ffncc.backend import Tunable
 from ffncc.compiler.check import Reference
+from ffncc.compiler.variants import (
+    Shippable,
+    Variant,
+    Variants,
+    build_variants,
+    cpu_backend,
+    shipping_targets,
+)
 from ffncc.ir import Graph
-from ffncc.ir.packing import Place
 from ffncc.ir.record import Record, from_record
 from ffncc.ir.reference import evaluate
-from ffncc.runtime.block import Build
+from ffncc.runtime.block import NativeBlock
 from ffncc.runtime.compiled import Compiled
 from ffncc.runtime.probes import Probes
-from ffncc.runtime.targets import TARGETS, find_target
+from ffncc.runtime.targets import Target
 from ffncc.support.errors import AccuracyError, UnsupportedError
+from ffncc.support.machine import default_threads
+from ffncc.tuning import recall
 
 # The allowance for cancelling maths is slow to find, so a token gets it only if one run in float32
 # comes within this factor of the tolerance.
@@ -27,64 +34,58 @@ _SLACK = 2  # between a plan's error or risk in NumPy and in a kernel, whose rou
 _SMALL = 100_000  # weights. With so few outputs, one run can be lucky by any factor.
 
 
-@runtime_checkable
-class Shippable(Unpackable, Protocol):
-    """A kernel that is native code for a CPU."""
-
-    @property
-    def build(self) -> Build: ...
-
-    @property
-    def places(self) -> Mapping[int, Place]:
-        """Where each of the record's weights lies."""
-
-
 @dataclass(frozen=True)
 class Bundle:
-    """`kernels` are best first. `errors` has None for each one that could not be run."""
+    """All that is shipped of one block."""
 
     compiled: Compiled
     record: Record
     names: list[str]  # of the record's weights
-    kernels: list[Shippable]
-    errors: list[float | None]
+    variants: Variants
+    errors: list[float | None]  # of each variant; None if it could not be run
     probes: Probes
 
 
 def bundle(compiled: Compiled, record: Record, also: Sequence[str]) -> Bundle:
-    first = compiled.kernel
-    if not isinstance(first, Shippable):
+    """Builds and checks the block for the targets that its options ask for, and for those in `also`."""
+    own, report, options = compiled.kernel, compiled.report, compiled.options
+    if not isinstance(own, Shippable):
         raise UnsupportedError(
-            f"{compiled.report.name}: only a block just compiled by the tvm backend can be saved, and only "
+            f"{report.name}: only a block just compiled by the tvm backend can be saved, and only "
             "one for a CPU as a C library; for ONNX use export_onnx, and for a saved block copy its file"
         )
-    weights = first.unpack()
-    planned = from_record(record, weights, compiled.report.name)
-    stored = probes_for(planned, compiled.report.tolerance)
-    if first.runs_here:
-        _error(first, stored, compiled)  # What would fail at load fails now.
-    built = {first.build.target.name: (first, compiled.report.error)}
-    for name in [also] if isinstance(also, str) else also:
-        target = find_target(name.lower())
-        if target.name not in built:
-            kernel = build(planned, dataclasses.replace(compiled.options, target=target.name, remote=None))
-            assert isinstance(kernel, Shippable)
-            built[target.name] = kernel, _error(kernel, stored, compiled) if kernel.runs_here else None
-    kernels, errors = zip(*(built[name] for name in TARGETS if name in built), strict=True)
-    return Bundle(compiled, record, [weight.name for weight in weights], list(kernels), list(errors), stored)
+    weights, backend = own.unpack(), cpu_backend()
+    planned = from_record(record, weights, report.name)
+    targets = shipping_targets(own.build.target, [planned], options, also)
+    probes = probes_for(planned, report.tolerance)
 
-
-def _error(kernel: Shippable, stored: Probes, compiled: Compiled) -> float:
-    error, passed = stored.measure(kernel, compiled.ports)
-    if not passed:
-        raise AccuracyError(
-            f"{compiled.report.name}: the {kernel.build.target.name} build is off by {error:.2e}"
+    def without_weights(target: Target) -> Shippable:
+        kernel = backend.without_weights(
+            planned, dataclasses.replace(options, target=target.name, remote=None)
         )
-    return max(error, compiled.report.error or 0)  # The plan's own error is the same on every target.
+        if isinstance(kernel, Tunable):
+            recall(kernel)
+        return kernel
+
+    def checked_error(variant: Variant) -> float | None:
+        target = variant.build.target
+        if not target.runs_here:
+            return report.error if target == own.build.target else None  # A remote device may have run it.
+        kernel = NativeBlock(variants.loaded(variant), options.threads or default_threads())
+        error, passed = probes.measure(kernel, compiled.ports)
+        if not passed:  # What would fail at load fails now.
+            raise AccuracyError(f"{report.name}: the {target.name} build is off by {error:.2e}")
+        if target == own.build.target and report.error is not None:
+            return report.error
+        return max(error, report.error or 0)  # The plan's own error is the same on every target.
+
+    variants = build_variants(own, targets, without_weights)
+    errors = list(map(checked_error, variants.each))
+    return Bundle(compiled, record, [weight.name for weight in weights], variants, errors, probes)
 
 
 def probes_for(planned: Graph, tolerance: float) -> Probes:
-    """Made-up tokens, never the user's sample: that may be private, and the file travels."""
+    """The probes to ship. They are made-up tokens, since the user's sample may be private."""
     guarded = planned
     if guard := planned.guard:
         planned, tolerance = guard.exact, max(tolerance, guard.tolerance)
@@ -99,7 +100,6 @@ def probes_for(planned: Graph, tolerance: float) -> Probes:
             allowed = np.fmax(allowed, _SLACK * lost)
     for token in np.flatnonzero((rounding * _LUCK >= allowed).any(axis=-1) | (planned.parameters < _SMALL)):
         allowed[token] = np.maximum(allowed[token], reference.allowance(int(token)))
-    sound = np.flatnonzero(
-        np.isfinite(rounding).all(axis=-1)
-    )  # With eps = 0, a token of zeros has no answer.
+    # With eps = 0, a token of zeros has no answer.
+    sound = np.flatnonzero(np.isfinite(rounding).all(axis=-1))
     return Probes(tuple(reference.inputs(sound)), exact[sound], allowed[sound])

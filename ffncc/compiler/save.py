@@ -1,4 +1,4 @@
-"""A compiled block as the sections and the header of a file."""
+"""Turns a compiled block into the sections and the header of a file."""
 
 import dataclasses
 import json
@@ -10,6 +10,7 @@ from ffncc.backend import GpuCode
 from ffncc.compiler.bundle import Bundle, probes_for
 from ffncc.compiler.check import Reference
 from ffncc.compiler.narrow import narrow_probes
+from ffncc.compiler.variants import Variant, Variants
 from ffncc.ir import Weight
 from ffncc.ir.record import Record, from_record
 from ffncc.runtime.container import Header, Writer
@@ -19,23 +20,37 @@ from ffncc.support.arrays import Ports
 from ffncc.support.version import __version__
 
 
-def add_block(writer: Writer, contents: Bundle) -> Header:
-    builds = [
-        {
-            "device": "cpu",
-            "target": kernel.build.target.name,
-            "error": error,
-            "description": kernel.build.description,
-            "code": writer.add(kernel.build.image.to_bytes()),
-            "weights": writer.add(kernel.build.weights),
-            "cold_weights": writer.add(kernel.build.cold_weights),
-            "places": [[index, dataclasses.asdict(place)] for index, place in kernel.places.items()],
-            "shared_scratch": kernel.build.shared_scratch,
-            "thread_scratch": kernel.build.thread_scratch,
-            "settings": kernel.build.settings,
-        }
-        for kernel, error in zip(contents.kernels, contents.errors, strict=True)
+def add_variants(writer: Writer, variants: Variants, errors: Sequence[float | None]) -> list[Header]:
+    """Adds the weights once and each variant's code, and gives the entries that `read_build` takes."""
+    stored = variants.stored
+    weights = {"weights": writer.add(stored.weights), "cold_weights": writer.add(stored.cold_weights)}
+    return [
+        _add_code(writer, variant) | weights | {"error": error}
+        for variant, error in zip(variants.each, errors, strict=True)
     ]
+
+
+def _add_code(writer: Writer, variant: Variant) -> Header:
+    build, repack = variant.build, None
+    if variant.copies is not None:
+        sizes = {"weight_bytes": len(build.weights), "cold_weight_bytes": len(build.cold_weights)}
+        repack = {"copies": writer.add(variant.copies), **sizes}
+    return {
+        "device": "cpu",
+        "target": build.target.name,
+        "description": build.description,
+        "code": writer.add(build.image.to_bytes()),
+        "repack": repack,
+        "places": [[index, dataclasses.asdict(place)] for index, place in variant.places],
+        "shared_scratch": build.shared_scratch,
+        "thread_scratch": build.thread_scratch,
+        "settings": build.settings,
+    }
+
+
+def add_block(writer: Writer, contents: Bundle) -> Header:
+    """Adds a CPU block's sections, and gives its header."""
+    builds = add_variants(writer, contents.variants, contents.errors)
     compiled = contents.compiled
     return _header(
         writer, compiled.ports, contents.record, contents.names, compiled.report, contents.probes, builds
@@ -45,7 +60,10 @@ def add_block(writer: Writer, contents: Bundle) -> Header:
 def add_gpu_block(
     writer: Writer, record: Record, weights: list[Weight], report: Report, code: GpuCode
 ) -> Header:
-    """Weights lie as plain arrays. For 16-bit tensors, the probes' `allowed` holds PyTorch's errors."""
+    """Adds a GPU block's sections, and gives its header.
+
+    Weights lie as plain arrays. For 16-bit tensors, the probes' `allowed` holds PyTorch's errors.
+    """
     planned = from_record(record, weights, report.name)
     dtypes = dict.fromkeys(
         str(each.w.values.dtype) for each in planned.matmuls if each.w.values.itemsize == 2

@@ -2,11 +2,10 @@
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from ffncc.ir import Graph
-from ffncc.ir.packing import place_from, unpack_weights
+from ffncc.ir.packing import places_from, unpack_weights
 from ffncc.ir.record import from_record
 from ffncc.runtime.container import reading
 from ffncc.runtime.gpu import stored_weights
@@ -22,13 +21,11 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
         if described > _MAX_WEIGHTS_OVER_FILE * Path(path).stat().st_size:
             raise ValueError("more weights than the file has room for")
         if is_for_gpu(header):
-            weights = [
-                replace(weight, values=weight.values.copy()) for weight in stored_weights(file, header)
-            ]
+            weights = stored_weights(file, header)
         else:
-            build, names = header["builds"][0], list(map(str, header["weight_names"]))
-            places = {index: place_from(fields) for index, fields in build["places"]}
+            build = next(each for each in header["builds"] if not each.get("repack"))
             memories = file.section(build["weights"]), file.section(build["cold_weights"])
+            names, places = list(map(str, header["weight_names"])), places_from(build["places"])
             weights = unpack_weights(header["graph"], names, places, *memories)
         for weight in weights:
             if not weight.is_finite():

@@ -18,11 +18,12 @@ from ffncc.hosts.quality import Quality
 from ffncc.hosts.report import ModelReport, Replaced, form_of, why_float32
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Array, Graph, Weight
-from ffncc.ir.packing import place_from, unpack_weights
+from ffncc.ir.packing import places_from, unpack_weights
 from ffncc.ir.record import from_record, placeholder_weights, to_record
 from ffncc.runtime.block import NativeBlock
 from ffncc.runtime.container import Header, Reader, Writer, reading
 from ffncc.runtime.load import open_saved
+from ffncc.runtime.migrations import migrated
 from ffncc.support.errors import InputError, needing_memory
 from ffncc.support.options import Options
 from ffncc.support.version import __version__
@@ -100,9 +101,11 @@ def save_plan(model: object, path: str | os.PathLike[str], also: Sequence[str] =
     """Write the plans, code and packed weights of what `accelerate` returned. `also` adds CPU targets."""
     if not isinstance(plan := getattr(model, "ffncc_plan", None), ModelPlan):
         raise InputError(f"save_plan: this {type(model).__name__} is not one that ffncc.accelerate returned")
-    writer, parts = Writer(), {}
+    writer, parts, added = Writer(), {}, [also] if isinstance(also, str) else also
     for name, entry in plan.entries.items():
-        parts[name] = vars(entry) | {"block": entry.block.add_to(writer, also)}
+        kernel = entry.block.kernel  # A plan that was loaded keeps the targets of its file.
+        kept = kernel.targets if isinstance(kernel, _SavedKernel) else []
+        parts[name] = vars(entry) | {"block": entry.block.add_to(writer, [*kept, *added])}
     facts = {"weights": plan.weights, "tolerance": plan.tolerance, "quality": vars(plan.quality)}
     writer.write(path, {"written_by": __version__, "parts": parts, **facts})
 
@@ -114,7 +117,7 @@ def read_plan(
     weights: Fingerprints,
     settings: Mapping[str, Any],
 ) -> ModelPlan:
-    """It has entries for some or all of `parts`. Their weights stay the file's pages, which processes share.
+    """Loads a saved plan, which has entries for some or all of `parts`.
 
     The file holds native code. Trust it as you would a library.
     """
@@ -139,27 +142,28 @@ def read_plan(
                     "ffncc reads it now; plan this model anew"
                 )
             with (part := by_name[name]).scope():
-                block = _opened(file, saved["block"], Options(threads=part.options.threads))
+                block = _opened(file, migrated(saved["block"], file.version), part.options.threads)
             if (block.options.target == "cuda") != (part.options.target == "cuda"):
                 raise InputError(f"{path}: its kernel for {name} is for another device; plan this model anew")
             entries[name] = Entry(**saved | {"block": block})
         return ModelPlan(entries, weights, float(header["tolerance"]), Quality(**header["quality"]))
 
 
-def _opened(file: Reader, header: Header, options: Options) -> Built:
-    block, record = open_saved(file, header, options, mapped=True), header["graph"]
+def _opened(file: Reader, header: Header, threads: int | None) -> Built:
+    block, record = open_saved(file, header, Options(threads=threads)), header["graph"]
     if isinstance(kernel := block.kernel, NativeBlock):
-        kernel = _MappedKernel(kernel, header)
+        kernel = _SavedKernel(kernel, header)
     return Built(kernel, from_record(record, placeholder_weights(record)), block.report, block.options)
 
 
-class _MappedKernel(NativeBlock):
-    """One that gives its weights back, as a kernel that was just built does."""
+class _SavedKernel(NativeBlock):
+    """A loaded kernel that can give its weights back, as one that was just built does."""
 
     def __init__(self, kernel: NativeBlock, header: Header) -> None:
         super().__init__(kernel.build, kernel.threads)
         entry = next(each for each in header["builds"] if each["target"] == kernel.build.target.name)
-        self.places = {index: place_from(fields) for index, fields in entry["places"]}
+        self.places = places_from(entry["places"])
+        self.targets = [each["target"] for each in header["builds"]]
         self.record, self.names = header["graph"], header["weight_names"]
 
     def unpack(self) -> list[Weight]:

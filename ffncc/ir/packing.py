@@ -22,7 +22,7 @@ Facts = tuple[tuple[int, ...], str, Format | None]  # a weight's shape, dtype an
 
 @dataclass(frozen=True)
 class VectorPlace:
-    """Plain float32. A `cold` place is in the memory that only redone tokens read."""
+    """Where a weight lies as plain float32. A `cold` place is in the memory that only redone tokens read."""
 
     offset: int
     cold: bool = False
@@ -36,7 +36,7 @@ class VectorPlace:
 
 @dataclass(frozen=True)
 class MatrixPlace:
-    """Member `member` of `members` matrices whose strips alternate, as a gate's and an up's do."""
+    """Where a packed matrix lies. The strips of `members` matrices alternate, as a gate's and an up's do."""
 
     offset: int
     scales_offset: int
@@ -64,7 +64,7 @@ class MatrixPlace:
         return self.experts * self.strips * self.members
 
     def _words(self, memory: Array) -> Array:
-        """(experts, strips, lanes, runs, words): a row's bytes in their natural order."""
+        """A view of shape (experts, strips, lanes, runs, words), with each row's bytes in order."""
         number = self.number
         shape = (self.experts, self.strips, self.members, self.depth // number.run, number.words, self.lanes)
         whole = _view(memory, self.offset, np.dtype(f"u{number.word_bytes}"), shape)
@@ -104,19 +104,27 @@ class MatrixPlace:
 
 
 Place = VectorPlace | MatrixPlace
+Places = Sequence[tuple[int, Place]]  # each with the number of its weight, which may lie in several
 
 
-def place_from(fields: Mapping[str, Any]) -> Place:
-    """From a saved block's header."""
-    return MatrixPlace(**fields) if "strips" in fields else VectorPlace(**fields)
+def places_from(entries: Sequence[tuple[int, Mapping[str, Any]]]) -> Places:
+    """The places that a saved file's header lists."""
+    return [(index, (MatrixPlace if "strips" in each else VectorPlace)(**each)) for index, each in entries]
+
+
+def pack_weights(weights: Sequence[Weight], places: Places, hot: Array, cold: Array) -> None:
+    """Writes each weight to all of its places."""
+    for index, place in places:
+        place.pack(weights[index], cold if place.cold else hot)
 
 
 def unpack_weights(
-    record: Record, names: Sequence[str], places: Mapping[int, Place], hot: Array, cold: Array
+    record: Record, names: Sequence[str], places: Places, hot: Array, cold: Array
 ) -> list[Weight]:
     """Copies of the weights of the graph that `record` describes."""
+    found = dict(places)
     return [
-        places[index].unpack(cold if places[index].cold else hot, names[index], facts)
+        found[index].unpack(cold if found[index].cold else hot, names[index], facts)
         for index, facts in enumerate(described_weights(record))
     ]
 

@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,25 +10,22 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ffncc.compiler.built import Built
-from ffncc.compiler.bundle import bundle
 from ffncc.frontends import as_path
 from ffncc.frontends.wording import blaming
 from ffncc.hosts.report import LOG, ModelReport
-from ffncc.ir import Graph
-from ffncc.onnxruntime.library import LIBRARY, SIGNATURE, Kernels
+from ffncc.onnxruntime.library import LIBRARY, SIGNATURE, PartitionCode
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.planning import Planner
 from ffncc.onnxruntime.rewrite import DATA, DATA_SIGNATURE
 from ffncc.onnxruntime.sample import Sample
 from ffncc.onnxruntime.session import MODEL, Session, session_options
-from ffncc.runtime.compiled import Compiled
 from ffncc.runtime.targets import find_target
 from ffncc.support.errors import InputError, UnsupportedError, needing_memory
 from ffncc.support.files import Output, make_folder, writing
 from ffncc.support.inputs import AnyPath
 from ffncc.support.machine import trim_heap
 from ffncc.support.options import Options
+from ffncc.support.staging import temporary_folder
 
 Source = AnyPath | onnx.ModelProto
 
@@ -78,7 +74,7 @@ def write_accelerated(
         plan = planner.plan()
         blocks = planner.blocks(plan)
         planner.rewriter.write(
-            {s: _for_targets(s.graph, blocks[part], also) for s, part in planner.parts.items()}
+            {s: PartitionCode.for_shipping(s.graph, blocks[part], also) for s, part in planner.parts.items()}
         )
         plan = planner.checked(plan, Session(work, session_options(options.threads, quiet=True)))
         make_folder(folder)
@@ -87,15 +83,6 @@ def write_accelerated(
                 with (work / name).open("rb") as checked, written.open(output) as target:
                     shutil.copyfileobj(checked, target)
         return planner.report(plan), [Path(output.path) for output in outputs.values()][::-1]
-
-
-def _for_targets(graph: Graph, block: Compiled, also: Sequence[str]) -> Kernels:
-    if not also:
-        return Kernels.of(graph, block)
-    assert isinstance(block, Built)
-    contents = bundle(block, block.record, also)
-    probes = [contents.probes if error is None else None for error in contents.errors]
-    return Kernels(graph, [kernel.build for kernel in contents.kernels], probes)
 
 
 def _options(settings: Mapping[str, Any]) -> Options:
@@ -108,7 +95,7 @@ def _options(settings: Mapping[str, Any]) -> Options:
     if not find_target(options.target).runs_here:
         raise UnsupportedError(
             f"target is {options.target!r}, which this CPU cannot run, so the model could not be checked; "
-            f"leave it out, and use `ffncc accelerate --also {options.target}`"
+            "leave it out: what `ffncc accelerate` then writes has code for every usual CPU"
         )
     return options
 
@@ -119,5 +106,5 @@ def _reading(model: Source) -> Iterator[tuple[SourceModel, Path | onnx.ModelProt
     source = model if isinstance(model, onnx.ModelProto) else as_path(model)
     name = str(source) if isinstance(source, Path) else "the ModelProto"
     # Constants may overflow. What matters of that is checked afterwards.
-    with blaming(name), np.errstate(all="ignore"), tempfile.TemporaryDirectory(prefix="ffncc-") as folder:
-        yield SourceModel(source), source, Path(folder).absolute()
+    with blaming(name), np.errstate(all="ignore"), temporary_folder() as folder:
+        yield SourceModel(source), source, folder

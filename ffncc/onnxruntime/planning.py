@@ -19,7 +19,7 @@ from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
 from ffncc.onnxruntime.diagnosis import diagnose
 from ffncc.onnxruntime.graphs import operator_of
-from ffncc.onnxruntime.library import Kernels
+from ffncc.onnxruntime.library import PartitionCode
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.partitioning import partition_model
 from ffncc.onnxruntime.rewrite import Rewriter
@@ -55,7 +55,7 @@ class Planner:
         self.parts = {
             each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.partitioning.partitions
         }
-        self._kernels: dict[Partition, Kernels] = {}  # Those of the last session keep their checksums.
+        self._kernels: dict[Partition, PartitionCode] = {}  # Those of the last session keep their checksums.
         self.rewriter = Rewriter(model, self.partitioning, folder)
 
     def read_plan(self, path: AnyPath, settings: Mapping[str, Any]) -> ModelPlan:
@@ -125,8 +125,8 @@ class Planner:
     ) -> Session:
         """Opens the model with these kernels. It also gives the values that `shown` names."""
         for partition, part in self.parts.items():
-            own, last = Kernels.of(part.graph, blocks[part]), self._kernels.get(partition)
-            self._kernels[partition] = last if last and last.builds[0] is own.builds[0] else own
+            own, last = PartitionCode.for_this_cpu(part.graph, blocks[part]), self._kernels.get(partition)
+            self._kernels[partition] = last if last and last.variants.stored is own.variants.stored else own
         return self.rewriter.session(self._kernels, session_options(self.options.threads, quiet), shown)
 
     def checked(self, plan: ModelPlan, session: Session) -> ModelPlan:

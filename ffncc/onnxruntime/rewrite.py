@@ -1,7 +1,6 @@
 """Writes the model with a kernel in place of each partition, as files or as a session."""
 
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +12,7 @@ from onnx import TensorProto, helper
 
 from ffncc.hosts.partitioner import Partition, Partitioning
 from ffncc.onnxruntime.graphs import reads_of
-from ffncc.onnxruntime.library import LIBRARY, PAGE, Kernels, Packed, write_library
+from ffncc.onnxruntime.library import LIBRARY, PAGE, PackedWeights, PartitionCode, write_library
 from ffncc.onnxruntime.model import DOMAIN, SourceModel
 from ffncc.onnxruntime.session import MODEL, Session
 
@@ -53,22 +52,19 @@ class Rewriter:
                     self._frame.graph.initializer.append(_stored(model.initializer(name), file))
             self._end = file.tell()
 
-    def write(self, kernels: Mapping[Partition, Kernels]) -> None:
+    def write(self, kernels: Mapping[Partition, PartitionCode]) -> None:
         self._write(kernels, (), lends=False)
 
-    def session(self, kernels: Mapping[Partition, Kernels], options: Any, shown: Sequence[str]) -> Session:
+    def session(
+        self, kernels: Mapping[Partition, PartitionCode], options: Any, shown: Sequence[str]
+    ) -> Session:
         """Opens a session that borrows the kernels' weights, for one target, and also gives `shown`."""
-        lent = {name: packed.arrays[0] for name, packed in self._write(kernels, shown, lends=True).items()}
-        # The loader knows a library by its path, so each gets a new one.
-        with tempfile.TemporaryDirectory(dir=self.folder) as own:
-            for name in (MODEL, LIBRARY):
-                (self.folder / name).rename(Path(own, name))
-            os.link(self.folder / DATA, Path(own, DATA))
-            return Session(Path(own), options, lent)
+        lent = {name: packed.data for name, packed in self._write(kernels, shown, lends=True).items()}
+        return Session(self.folder, options, lent)
 
     def _write(
-        self, kernels: Mapping[Partition, Kernels], shown: Sequence[str], lends: bool
-    ) -> dict[str, Packed]:
+        self, kernels: Mapping[Partition, PartitionCode], shown: Sequence[str], lends: bool
+    ) -> dict[str, PackedWeights]:
         domain = write_library(list(kernels.values()), self.folder / LIBRARY)
         proto, numbers = onnx.ModelProto(), {partition: number for number, partition in enumerate(kernels)}
         proto.CopyFrom(self._frame)
@@ -91,12 +87,11 @@ class Rewriter:
             file.truncate(self._end)
             for name, packed in tensors.named.items():
                 offset = _next_page(file)
-                for array in () if lends else packed.arrays:
-                    _next_page(file)
-                    file.write(array.data)
-                file.truncate(offset + packed.size)  # What is lent leaves a hole, which takes no room.
-                tensor = TensorProto(name=name, data_type=TensorProto.UINT8, dims=[packed.size])
-                graph.initializer.append(_external(tensor, offset, packed.size))
+                if not lends:
+                    file.write(packed.data.data)
+                file.truncate(offset + len(packed.data))  # What is lent leaves a hole, which takes no room.
+                tensor = TensorProto(name=name, data_type=TensorProto.UINT8, dims=[len(packed.data)])
+                graph.initializer.append(_external(tensor, offset, len(packed.data)))
         (self.folder / MODEL).write_bytes(proto.SerializeToString())
         return tensors.named
 
@@ -116,15 +111,13 @@ class _WeightNames:
     """Names the packed weights, with one name for equal ones, so that layers which share weights still do."""
 
     def __init__(self, new_name: Callable[[], str]) -> None:
-        self.named: dict[str, Packed] = {}
-        self._names: dict[tuple[int, ...], str] = {}
+        self.named: dict[str, PackedWeights] = {}
+        self._names: dict[tuple[int, int], str] = {}
         self._new_name = new_name
 
-    def name(self, packed: Packed) -> str:
-        key = (*packed.checksums, *map(len, packed.arrays))
-        if key not in self._names or not all(
-            map(np.array_equal, packed.arrays, self.named[self._names[key]].arrays)
-        ):
+    def name(self, packed: PackedWeights) -> str:
+        key = packed.checksum, len(packed.data)
+        if key not in self._names or not np.array_equal(packed.data, self.named[self._names[key]].data):
             self._names[key] = self._new_name()
             self.named[self._names[key]] = packed
         return self._names[key]

@@ -1,5 +1,7 @@
 """Opening and running ONNX Runtime's sessions."""
 
+import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,7 +22,7 @@ _FATAL = 4  # A lesser fault is also raised, and would be told twice.
 
 
 class Session(ort.InferenceSession):  # type: ignore[misc]
-    """It has mapped all that it needs of its files, which may then be deleted."""
+    """A session of an accelerated model. It maps what it needs of its files, which may then be deleted."""
 
     ffncc_plan: ModelPlan
     ffncc_report: ModelReport
@@ -30,7 +32,7 @@ class Session(ort.InferenceSession):  # type: ignore[misc]
         self._lent = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in lent.items()}
         for name, value in self._lent.items():
             options.add_initializer(name, value)
-        options.register_custom_ops_library(str(folder / LIBRARY))
+        _register(options, folder / LIBRARY)
         with on_given_cores():
             super().__init__(folder / MODEL, options, _PROVIDERS, enable_fallback=0)
         self.disable_fallback()
@@ -40,6 +42,16 @@ class Session(ort.InferenceSession):  # type: ignore[misc]
             "an accelerated session cannot be opened anew; for other providers or options, open the files "
             "that `ffncc accelerate` writes"
         )
+
+
+def _register(options: Any, library: Path) -> None:
+    """Loads a copy of the library from memory, since its folder may be mounted noexec."""
+    with os.fdopen(os.memfd_create(LIBRARY), "wb") as copy:
+        copy.write(library.read_bytes())
+        copy.flush()
+        link = library.with_name(f"{secrets.token_hex(8)}.so")  # The loader knows a library by its path.
+        link.symlink_to(f"/proc/self/fd/{copy.fileno()}")
+        options.register_custom_ops_library(str(link))
 
 
 def session_options(threads: int | None, quiet: bool = False) -> Any:

@@ -8,6 +8,10 @@ A build exports:
     void ffncc_wake(Pool *);     /* rouses sleeping pool threads, to spin or to see `stop` */
     void ffncc_evict(void *, int64_t bytes);  /* drops memory from the caches, for timing */
 
+A shipped build whose weights are stored in another target's layout also exports:
+
+    void ffncc_repack(const Copy *, int64_t count, void *const memories[4]);
+
 `ports` are the addresses of the inputs and then of the outputs. What a build keeps in its scratch, and what
 its settings mean, is its own business: a new knob or number format changes nothing here.
 """
@@ -42,3 +46,41 @@ class PoolField(IntEnum):
 
 
 POOL_BYTES = 48 * WORD
+
+
+class Copy(IntEnum):
+    """The fields of one strided copy of `ffncc_repack`. The source's `Side` follows, then the destination's.
+
+    A piece is the outputs of one strip of the narrower layout. For each expert, piece and word, `BYTES`
+    contiguous bytes of the source are converted and stored.
+    """
+
+    CONVERSION = 0
+    ADDEND = 1  # added to each byte, for integers that are stored with another zero
+    EXPERTS = 2
+    PIECES = 3
+    WORDS = 4
+    BYTES = 5
+
+
+class Side(IntEnum):
+    """The fields that say where one side of a `Copy` lies. Offsets and strides are bytes."""
+
+    MEMORY = 0  # which of the `memories`: the source's hot and cold weights, then the destination's
+    OFFSET = 1
+    EXPERT_STRIDE = 2
+    STRIP_STRIDE = 3
+    PIECES = 4  # in one strip
+    PIECE_STRIDE = 5
+    WORD_STRIDE = 6
+
+
+class Conversion(IntEnum):
+    """The number format that a `Copy` widens to float32."""
+
+    NONE = 0
+    BFLOAT16_PAIRS = 1  # Its word is two words of each side: two terms, in two pieces or as two float32.
+    FLOAT16 = 2
+
+
+COPY_WORDS = len(Copy) + 2 * len(Side)

@@ -1,6 +1,7 @@
-"""A built block, and calling it."""
+"""A block's machine code and packed weights, and the kernel that calls them."""
 
 import ctypes
+import dataclasses
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy.typing as npt
 
 from ffncc.runtime import abi
 from ffncc.runtime.image import Image, LoadedImage
-from ffncc.runtime.memory import Bytes, address_of
+from ffncc.runtime.memory import Bytes, address_of, allocate
 from ffncc.runtime.pool import SPARE_SCRATCH, shared_pool, take_scratch
 from ffncc.runtime.targets import Target, host_features
 from ffncc.support.arrays import FLOAT32, Ports
@@ -26,6 +27,7 @@ _WORK_AT_ONCE = 1 << 37
 _TOKENS_AT_ONCE = (1024, 1 << 20)
 
 Floats = npt.NDArray[np.float32]
+CopyTable = npt.NDArray[np.int64]  # a row for each `abi.Copy`
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,16 @@ class Build:
     cold_weights: Bytes
     shared_scratch: int  # bytes
     thread_scratch: int  # bytes more for each thread
-    settings: tuple[int, ...]  # its knobs, as its code reads them
-    description: dict[str, str]  # and as people do
+    settings: tuple[int, ...]  # the schedules, as the code reads them
+    description: dict[str, str]  # the schedules, as lines for the report
+
+
+def repacked(build: Build, copies: CopyTable, hot: Bytes, cold: Bytes) -> Build:
+    """`build` with new weights in its own layout, which its code fills from the stored `hot` and `cold`."""
+    own = allocate(len(build.weights)), allocate(len(build.cold_weights))
+    memories, image = struct.pack("4P", *map(address_of, (hot, cold, *own))), LoadedImage(build.image)
+    image.function("ffncc_repack", 3)(address_of(copies), len(copies), memories)
+    return dataclasses.replace(build, weights=own[0], cold_weights=own[1])
 
 
 # NumPy's C ABI puts an array's data pointer right after its object header. Reading it there takes a
@@ -49,6 +59,8 @@ _pointer_at, _DATA_OFFSET = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class NativeBlock:
+    """A kernel that runs a `Build` in this process."""
+
     def __init__(self, build: Build, threads: int) -> None:
         self.threads, self._borrowed = threads, 0
         self._widths = (*build.ports.inputs.values(), *build.ports.outputs)
@@ -115,7 +127,7 @@ class NativeBlock:
         return self.loaded.function("ffncc_run", 5)
 
     def run(self, ports: Sequence[int], tokens: int) -> None:
-        """Takes the addresses of contiguous float32 rows: the inputs, then outputs that overlap nothing."""
+        """Runs on the addresses of contiguous float32 rows: the inputs, then outputs that overlap nothing."""
         if tokens > self._piece:
             for first in range(0, tokens, self._piece):
                 starts = [port + 4 * width * first for port, width in zip(ports, self._widths, strict=True)]

@@ -1,17 +1,20 @@
-"""Running a saved block. This imports NumPy and nothing else from outside."""
+"""Loads a saved block. This imports NumPy and nothing else from outside."""
 
 import dataclasses
 import os
 
-from ffncc.runtime.block import Build, NativeBlock
+import numpy as np
+
+from ffncc.runtime.abi import COPY_WORDS
+from ffncc.runtime.block import Build, NativeBlock, repacked
 from ffncc.runtime.compiled import Compiled
 from ffncc.runtime.container import Header, Reader, reading
 from ffncc.runtime.image import Image
-from ffncc.runtime.memory import copied, spilled
+from ffncc.runtime.memory import allocate, spilled
+from ffncc.runtime.migrations import Version1Block, migrated
 from ffncc.runtime.probes import stored_probes
 from ffncc.runtime.report import Report
 from ffncc.runtime.targets import TARGETS, find_target
-from ffncc.runtime.version1 import Version1Block, migrated
 from ffncc.support.arrays import Ports
 from ffncc.support.errors import AccuracyError, InputError, UnsupportedError, needing_memory
 from ffncc.support.machine import default_threads
@@ -30,32 +33,27 @@ def load_compiled(path: str | os.PathLike[str], threads: int | None = None) -> C
 
 
 def block_header(file: Reader) -> Header:
+    """The header of a file that holds one block, in today's format."""
     if "builds" not in file.header:
         raise InputError(f"{file.path}: holds no single block; is it a whole model's plan?")
-    return migrated(file.header) if file.version == 1 else file.header
+    return migrated(file.header, file.version)
 
 
 def is_for_gpu(header: Header) -> bool:
     return bool(header["builds"][0].get("device") == "cuda")
 
 
-def open_saved(file: Reader, header: Header, options: Options, mapped: bool = False) -> Compiled:
-    """One block of a file. With `mapped` its weights stay the file's pages, which processes share."""
+def open_saved(file: Reader, header: Header, options: Options) -> Compiled:
+    """Loads and checks the block that `header` describes. The result does not depend on the file."""
     if is_for_gpu(header):
         from ffncc.runtime.gpu import open_on_gpu  # It needs more than NumPy.
 
         return open_on_gpu(file, header, options)
-    report, builds = Report.from_dict(header["report"]), header["builds"]
+    report = Report.from_dict(header["report"])
     ports = Ports(dict(header["ports"]["inputs"]), tuple(header["ports"]["outputs"]))
-    entry = next((entry for entry in builds if TARGETS[entry["target"]].runs_here), None)
-    if entry is None:
-        native = find_target("native").name
-        raise UnsupportedError(
-            f"{file.path}: holds code for {', '.join(entry['target'] for entry in builds)}, which this "
-            f"CPU does not run; rebuild it with `ffncc compile {file.path} --target {native} -o NEW.ffn`"
-        )
+    entry = best_build(file, header["builds"])
     kind = Version1Block if entry.get("convention") == 1 else NativeBlock
-    kernel = kind(_build(file, entry, ports, mapped), options.threads or default_threads())
+    kernel = kind(read_build(file, entry, ports), options.threads or default_threads())
     report = dataclasses.replace(
         report, target=entry["target"], schedule=kernel.describe(), error=entry["error"]
     )
@@ -72,18 +70,37 @@ def open_saved(file: Reader, header: Header, options: Options, mapped: bool = Fa
     return Compiled(kernel, ports, report, options)
 
 
-def _build(file: Reader, entry: Header, ports: Ports, mapped: bool) -> Build:
-    weights, cold = file.section(entry["weights"]), file.section(entry["cold_weights"])
-    if not mapped:  # A copy cannot change under a running service when the file is overwritten.
-        weights, cold = copied(weights), spilled(cold)
-    return Build(
+def best_build(file: Reader, builds: list[Header]) -> Header:
+    """The header's entry for the best build that this CPU runs."""
+    entries = {entry["target"]: entry for entry in builds}
+    for name, target in TARGETS.items():
+        if name in entries and target.runs_here:
+            return entries[name]
+    raise UnsupportedError(
+        f"{file.path}: holds code for {', '.join(entries)}, which this CPU does not run; rebuild it with "
+        f"`ffncc compile {file.path} --target {find_target('native').name} -o NEW.ffn`"
+    )
+
+
+def read_build(file: Reader, entry: Header, ports: Ports) -> Build:
+    """The build that `entry` describes, with its own copy of the weights in the layout of its target."""
+    if repack := entry.get("repack"):
+        hot, cold = allocate(repack["weight_bytes"]), allocate(repack["cold_weight_bytes"])
+    else:
+        hot, cold = file.weights(entry["weights"]), file.cold_weights(entry["cold_weights"])
+    build = Build(
         TARGETS[entry["target"]],
         Image.from_bytes(file.section(entry["code"]).tobytes()),
         ports,
-        weights,
+        hot,
         cold,
         int(entry["shared_scratch"]),
         int(entry["thread_scratch"]),
         tuple(map(int, entry["settings"])),
         dict(entry["description"]),
     )
+    if not repack:
+        return build
+    copies = file.section(repack["copies"]).view(np.int64).reshape(-1, COPY_WORDS)
+    build = repacked(build, copies, file.weights(entry["weights"]), file.weights(entry["cold_weights"]))
+    return dataclasses.replace(build, cold_weights=spilled(build.cold_weights))

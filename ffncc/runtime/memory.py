@@ -6,6 +6,7 @@ import functools
 import mmap
 import tempfile
 import weakref
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import numpy.typing as npt
@@ -29,7 +30,7 @@ def address_of(array: npt.NDArray[np.generic]) -> int:
 
 
 def allocate(size: int) -> Bytes:
-    """Whole huge pages where they fit, since they spare a stream of weights most of its TLB misses."""
+    """Zeroed memory, in huge pages where they fit: those spare a stream of weights most of its TLB misses."""
     try:
         region = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
     except OSError as error:
@@ -42,20 +43,19 @@ def allocate(size: int) -> Bytes:
     return whole[start : start + size]
 
 
-def copied(data: Bytes) -> Bytes:
-    memory = allocate(len(data))
-    memory[:] = data
-    return memory
-
-
 def spilled(data: Bytes) -> Bytes:
-    """A read-only copy in a file with no name, which takes memory only while it is being read.
+    """A copy of `data`, as `spilled_chunks` makes it."""
+    return spilled_chunks(len(data), lambda: [data])
+
+
+def spilled_chunks(size: int, chunks: Callable[[], Iterable[Bytes]]) -> Bytes:
+    """A read-only copy of `size` bytes in a file with no name, which takes memory only while it is read.
 
     Where there is no room for such a file, the copy stays in memory.
     """
-    if (size := len(data)) >= _WORTH_SPILLING:
+    if size >= _WORTH_SPILLING:
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-            file.write(data.data)
+            file.writelines(chunk.data for chunk in chunks())
             file.flush()
             # Python's own mmap would keep a descriptor open for each block.
             map_file = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * 6)(("mmap", libc()))
@@ -66,7 +66,11 @@ def spilled(data: Bytes) -> Bytes:
                 )
                 unmap.atexit = False  # A daemon thread may still be in a call.
                 return np.frombuffer(memoryview(pages).toreadonly(), np.uint8)
-    return data.copy()
+    memory, filled = allocate(size), 0
+    for chunk in chunks():
+        memory[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return memory
 
 
 def executable(code: bytes) -> Bytes:

@@ -29,7 +29,7 @@ class Probes:
 
 def stored_probes(file: Reader, sections: Header, ports: Ports) -> Probes:
     def rows(where: list[int], dtype: type[np.generic], width: int) -> Array:
-        return file.section(where).copy().view(dtype).reshape(-1, width)
+        return file.section(where).view(dtype).reshape(-1, width)
 
     exact = rows(sections["exact"], np.float64, sum(ports.outputs))
     allowed = rows(sections["allowed"], np.float64, len(ports.outputs))

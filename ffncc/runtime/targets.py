@@ -12,7 +12,10 @@ from ffncc.support.errors import InputError, UnsupportedError
 
 @dataclass(frozen=True)
 class Target:
-    """A register tile is `tile_rows` tokens by `tile_vectors` vectors of `lanes` float32 sums."""
+    """An instruction set that code is generated for.
+
+    Its register tile is `tile_rows` tokens by `tile_vectors` vectors of `lanes` float32 sums.
+    """
 
     name: str
     machine: str

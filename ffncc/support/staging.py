@@ -4,9 +4,10 @@ import re
 import secrets
 import shutil
 import stat
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,6 +31,11 @@ def staging_folder(target: Path) -> Iterator[Path]:
         if _take(lock):
             lock.write(b"locked")
         yield folder
+
+
+def temporary_folder() -> AbstractContextManager[Path]:
+    """A private folder in the system's temporary one. If the process is killed, the next call removes it."""
+    return staging_folder(Path(tempfile.gettempdir(), "ffncc").absolute())
 
 
 def sweep(parent: Path, name: str | None = None) -> None:

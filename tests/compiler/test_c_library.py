@@ -13,6 +13,7 @@ from ffncc.compiler.built import Built
 from ffncc.ir import BFLOAT16
 from ffncc.ir.reference import evaluate
 from ffncc.runtime.targets import TARGETS
+from ffncc.support.options import Options
 from ffncc_backends.tvm.cpu.kernel import CpuKernel
 from tests.backends.cpu.kernels import D_FF, D_MODEL, INT8, planned
 from tests.blocks import make_graph, make_inputs, two_ports, worst_error
@@ -123,7 +124,7 @@ def test_neon_dot_products_are_right_and_refused_on_an_arm_without_them(tmp_path
         planned(graph, INT8),
         ffncc.compile(graph, tolerance=9e-3, backend="numpy"),
     )
-    Built(CpuKernel(narrow, target, 2), narrow, exact.report, exact.options).export_c(tmp_path)
+    Built(CpuKernel(narrow, target, 2), narrow, exact.report, Options(target=target.name)).export_c(tmp_path)
     program, (x, _) = build_example(tmp_path, "aarch64-linux-gnu-gcc"), make_inputs(graph, 20)
     errors = np.abs(run_example(program, x, *ARM, "-cpu", "max") - evaluate(narrow, x)).max(axis=1)
     assert np.median(errors) < 1e-5

@@ -13,7 +13,6 @@ import onnxruntime as ort
 import pytest
 import tokenizers
 
-from ffncc import onnxruntime as host
 from ffncc.cli import main
 from ffncc.compiler.bundle import bundle
 from ffncc.onnxruntime import library
@@ -184,7 +183,7 @@ def test_code_that_could_not_be_run_checks_itself(source, tmp_path, monkeypatch,
         probes = dataclasses.replace(made.probes, exact=made.probes.exact + off_by)
         return dataclasses.replace(made, errors=[None] * len(made.errors), probes=probes)
 
-    monkeypatch.setattr(host, "bundle", unrun)
+    monkeypatch.setattr(library, "bundle", unrun)
     assert bool(accelerate(source, tmp_path, "--also", LEAST)) == bool(off_by) != any(tmp_path.iterdir())
     assert ("wrong answers on its stored probes" in capsys.readouterr().err) == bool(off_by)
 

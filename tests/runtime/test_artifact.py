@@ -1,4 +1,3 @@
-import hashlib
 import json
 import pickle
 import platform
@@ -16,6 +15,7 @@ import ffncc
 import ffncc_backends
 from ffncc.cli import main
 from ffncc.ir.reference import evaluate
+from ffncc.runtime.container import Writer
 from tests.backends.cpu.kernels import D_FF, D_MODEL, RUNNABLE
 from tests.blocks import make_graph, make_inputs, two_ports, worst_error
 
@@ -38,10 +38,9 @@ def rewritten(source, target, change):
     [size] = struct.unpack_from("<I", data, 12)
     header, sections = json.loads(data[48 : 48 + size]), bytearray(data[48 + size :])
     change(header, sections)
-    text = json.dumps(header).encode()
-    target.write_bytes(
-        data[:12] + struct.pack("<I", len(text)) + hashlib.sha256(text + sections).digest() + text + sections
-    )
+    writer = Writer()
+    writer.add(bytes(sections))
+    target.write_bytes(b"".join(writer.parts(header)))
     return target
 
 
@@ -93,7 +92,8 @@ def test_a_cross_build_is_unchecked_and_says_why_it_cannot_run(saved, tmp_path):
 
 def test_an_unchecked_build_checks_itself_at_load(saved, tmp_path):
     def forget(header, _):
-        header["builds"][0]["error"] = None
+        for build in header["builds"]:
+            build["error"] = None
 
     def spoil(header, sections):
         offset, _ = header["builds"][0]["weights"]
@@ -206,7 +206,7 @@ def test_any_damage_is_a_clear_error(saved, tmp_path):
 
 
 def test_a_header_of_nonsense_gives_a_graph_or_an_error(tmp_path):
-    ffncc.compile(make_graph("gpt_oss")).save(tmp_path / "good.ffn")
+    ffncc.compile(make_graph("gpt_oss"), target=RUNNABLE[0]).save(tmp_path / "good.ffn")
     rng, junk = (
         random.Random(0),
         [None, -1, 0, 1, 3, 2**40, 10**30, 0.5, "x", "object", [], {}, [2**31] * 3, {"node": 0}],

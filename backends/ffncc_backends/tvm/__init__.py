@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from ffncc.backend import Abilities, Backend, GpuCode, Kernel, Limits, Portable, SourceBackend
     from ffncc.ir import Graph
+    from ffncc.runtime.image import Image
+    from ffncc.runtime.targets import Target
     from ffncc.support.options import Options
 
 
@@ -22,6 +24,24 @@ def build(graph: "Graph", options: "Options") -> "Kernel":
 
 def abilities(options: "Options") -> "Abilities":
     return _device(options).abilities(options)
+
+
+def distinct_targets(graphs: "Sequence[Graph]", machine: str) -> "list[Target]":
+    from ffncc_backends.tvm.cpu import forms
+
+    return forms.distinct_targets(graphs, machine)
+
+
+def without_weights(graph: "Graph", options: "Options") -> "Kernel":
+    from ffncc_backends.tvm.cpu import backend
+
+    return backend.build(graph, options, packs=False)
+
+
+def repack_image(machine: str) -> "Image":
+    from ffncc_backends.tvm.cpu import builder
+
+    return builder.repack_image(machine)
 
 
 def _gpu() -> "SourceBackend":

@@ -1,12 +1,8 @@
-"""A compiled block as a shared library and a header."""
+"""Exports a compiled block as a shared library and a header."""
 
 import os
-import platform
 import re
-import shlex
 import shutil
-import subprocess
-import tempfile
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -14,15 +10,16 @@ from string import Template
 import numpy as np
 
 from ffncc.compiler.bundle import Bundle
+from ffncc.compiler.c_library.toolchain import link
 from ffncc.runtime.c import braces, build_words, host_source
 from ffncc.runtime.probes import Probes
 from ffncc.support.arrays import Ports
 from ffncc.support.errors import InputError, UnsupportedError
 from ffncc.support.files import Output, make_folder, writing
+from ffncc.support.staging import temporary_folder
 
 # A library's code reaches its data by 32-bit offsets.
 _MAX_WEIGHT_BYTES = 1900 << 20
-_ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 _HEADER_SIGNATURE = rb"\A/\* [^\n]* compiled by ffncc"
 _LIBRARY_SIGNATURE = rb"\A\x7fELF.*?the code gave wrong answers on its stored probes"
 
@@ -33,16 +30,16 @@ def export_c(contents: Bundle, folder: str | os.PathLike[str], name: str) -> lis
         raise InputError(
             f"name is {name!r}; use 2 to 40 lower-case letters, digits and _, a letter first, not 'host'"
         )
-    machines = {kernel.build.target.machine for kernel in contents.kernels}
+    machines = {variant.build.target.machine for variant in contents.variants.each}
     if len(machines) > 1:
         raise InputError("a library is for x86-64 or for Arm, not both; export each to a folder of its own")
-    if sum(len(k.build.weights) + len(k.build.cold_weights) for k in contents.kernels) > _MAX_WEIGHT_BYTES:
+    stored = contents.variants.stored
+    if len(stored.weights) + len(stored.cold_weights) > _MAX_WEIGHT_BYTES:
         raise UnsupportedError(
             f"a library holds at most {_MAX_WEIGHT_BYTES >> 20} MiB of weights; save an .ffn file"
         )
     library, header = f"lib{name}.so", f"{name}.h"
-    with tempfile.TemporaryDirectory() as scratch:
-        work = Path(scratch)
+    with temporary_folder() as work:
         _write_sources(work, contents, name)
         link(work, machines.pop(), library)
         make_folder(folder)
@@ -55,7 +52,7 @@ def export_c(contents: Bundle, folder: str | os.PathLike[str], name: str) -> lis
 
 
 def _signature(ports: Ports, prefix: str) -> dict[str, str]:
-    """A feed-forward block always takes x, a residual that may be NULL, and y. Others take what they have."""
+    """The templates' text for the ports. A feed-forward block takes x, a residual that may be NULL, and y."""
     if list(ports.inputs) in (["x"], ["x", "residual"]) and len(ports.outputs) == 1:
         inputs, outputs, residual = ["x", "residual"], ["y"], ports.inputs.get("residual", 0)
         widths = [
@@ -88,7 +85,7 @@ def _signature(ports: Ports, prefix: str) -> dict[str, str]:
 
 
 def probe_blobs(probes: Probes) -> dict[str, memoryview]:
-    """As a `host_probes` points at them."""
+    """The bytes that a `host_probes` points at, by their C names."""
     return {
         "probe_inputs": np.concatenate([rows.ravel() for rows in probes.inputs]).data,
         "probe_exact": probes.exact.data,
@@ -99,13 +96,12 @@ def probe_blobs(probes: Probes) -> dict[str, memoryview]:
 def _write_sources(work: Path, contents: Bundle, name: str) -> None:
     probes = contents.probes
     blobs = probe_blobs(probes)
-    builds = []
-    for number, build in enumerate(kernel.build for kernel in contents.kernels):
+    stored, builds = contents.variants.stored, []
+    blobs |= {"stored_weights": stored.weights.data, "stored_cold_weights": stored.cold_weights.data}
+    for number, variant in enumerate(contents.variants.each):
         own = {
-            f"build{number}": np.array(build_words(build), np.int64).data,
-            f"code{number}": memoryview(build.image.code),
-            f"weights{number}": build.weights.data,
-            f"cold{number}": build.cold_weights.data,
+            f"build{number}": build_words(variant.build, variant.copies).data,
+            f"code{number}": memoryview(variant.build.image.code),
         }
         blobs |= own
         builds.append(braces(own))
@@ -114,7 +110,7 @@ def _write_sources(work: Path, contents: Bundle, name: str) -> None:
     values = _signature(contents.compiled.ports, name.upper()) | {
         "name": name,
         "NAME": name.upper(),
-        "targets": ", ".join(kernel.build.target.name for kernel in contents.kernels),
+        "targets": ", ".join(variant.build.target.name for variant in contents.variants.each),
         "embedded": "\n".join(f'EMBED({symbol}, ".rodata", 64)' for symbol in blobs),
         "builds": braces(builds),
         "probes": str(len(probes.exact)),
@@ -125,29 +121,3 @@ def _write_sources(work: Path, contents: Bundle, name: str) -> None:
 
     (work / f"{name}.h").write_text(filled("library.h.in"))
     (work / "library.c").write_text(host_source("host.c") + filled("library.c.in"))
-
-
-def link(work: Path, machine: str, library: str, *objects: str) -> None:
-    """Build `library` from the library.c and any `objects` in the folder `work`."""
-    run_compiler(work, machine, library, "-shared", f"-Wl,-soname,{library}", "library.c", *objects)
-
-
-def run_compiler(work: Path, machine: str, output: str, *arguments: str) -> None:
-    usual = "cc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
-    compiler = shlex.split(os.environ.get("CC") or usual)
-    flags = ["-O2", "-fPIC", "-pthread", "-fvisibility=hidden"]
-    try:
-        done = subprocess.run(
-            [*compiler, *flags, *arguments, "-o", output], cwd=work, capture_output=True, text=True
-        )
-    except OSError as error:
-        raise UnsupportedError(
-            f"building a library needs a C compiler for {machine}: install {usual}, or set CC"
-        ) from error
-    if done.returncode:
-        raise UnsupportedError(f"{compiler[0]} could not build the library:\n{done.stderr.strip()}")
-    with (work / output).open("rb") as built:
-        if built.read(20)[18] != _ELF_MACHINES[machine]:
-            raise UnsupportedError(
-                f"{compiler[0]} does not build for {machine}; set CC to one that does, such as {usual}"
-            )

@@ -1,8 +1,7 @@
-"""The library of operators for one model. It holds all the code; the model holds only the weights."""
+"""Builds one model's library of custom operators. It holds all the code; the model holds only weights."""
 
 import functools
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -12,19 +11,22 @@ from string import Template
 import numpy as np
 
 from ffncc.cache import cached_build, digest
-from ffncc.compiler.c_library import link, probe_blobs, run_compiler
+from ffncc.compiler.built import Built
+from ffncc.compiler.bundle import bundle
+from ffncc.compiler.c_library import probe_blobs
+from ffncc.compiler.c_library.toolchain import link, run_compiler
+from ffncc.compiler.variants import Shippable, Variant, Variants
 from ffncc.ir import Graph
 from ffncc.ir.activations import EXP2_TERMS
 from ffncc.ir.walk import walk
 from ffncc.onnxruntime.attention import MOST_MASKS
 from ffncc.onnxruntime.model import DOMAIN
-from ffncc.runtime.block import Build, NativeBlock
 from ffncc.runtime.c import braces, build_words, feature_mask, host_source
 from ffncc.runtime.compiled import Compiled
 from ffncc.runtime.memory import Bytes
 from ffncc.runtime.probes import Probes
-from ffncc.runtime.targets import Target
-from ffncc.support.integers import round_up
+from ffncc.runtime.targets import TARGETS, Target
+from ffncc.support.staging import temporary_folder
 
 LIBRARY = "libffncc_ops.so"
 PAGE = 4096
@@ -37,67 +39,65 @@ _MAXIMUM = "(floats)(((a > b) & (ints)a) | (~(a > b) & (ints)b))"
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    """The bytes of one of a model's tensors: some arrays, each from the start of a page."""
+class PackedWeights:
+    """The bytes of one of the model's tensors of packed weights."""
 
-    arrays: Sequence[Bytes]
-
-    @functools.cached_property
-    def offsets(self) -> list[int]:
-        return np.cumsum([0, *(round_up(len(array), PAGE) for array in self.arrays[:-1])]).tolist()  # type: ignore[no-any-return]
-
-    @property
-    def size(self) -> int:
-        return self.offsets[-1] + len(self.arrays[-1])
+    data: Bytes
 
     @functools.cached_property
-    def checksums(self) -> list[int]:
-        return list(map(_checksum, self.arrays))
-
-
-def _checksum(data: Bytes) -> int:
-    """As `is_intact` in partition.c."""
-    words, total = data[: len(data) // 8 * 8].view(np.uint64), 0
-    for start in range(0, len(words), _WORDS_AT_ONCE):
-        piece = words[start : start + _WORDS_AT_ONCE]
-        odd = np.arange(2 * start + 1, 2 * (start + len(piece)), 2, dtype=np.uint64)
-        total += int((piece ^ piece >> 32) @ odd)
-    return total % 2**64
+    def checksum(self) -> int:
+        """The sum that `is_intact` in partition.c computes."""
+        words, total = self.data[: len(self.data) // 8 * 8].view(np.uint64), 0
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            piece = words[start : start + _WORDS_AT_ONCE]
+            odd = np.arange(2 * start + 1, 2 * (start + len(piece)), 2, dtype=np.uint64)
+            total += int((piece ^ piece >> 32) @ odd)
+        return total % 2**64
 
 
 @dataclass(frozen=True, eq=False)
-class Kernels:
-    """One partition's builds, best first, with probes for each that could not be run here."""
+class PartitionCode:
+    """One partition's variants, with probes for each that could not be run here."""
 
     graph: Graph
-    builds: Sequence[Build]
+    variants: Variants
     probes: Sequence[Probes | None]
 
     @classmethod
-    def of(cls, graph: Graph, block: Compiled) -> "Kernels":
-        assert isinstance(block.kernel, NativeBlock)
-        return cls(graph, [block.kernel.build], [None])
+    def for_this_cpu(cls, graph: Graph, block: Compiled) -> "PartitionCode":
+        kernel = block.kernel
+        assert isinstance(kernel, Shippable)
+        return cls(graph, Variants(kernel.build, [Variant(kernel.build, kernel.places, None)]), [None])
+
+    @classmethod
+    def for_shipping(cls, graph: Graph, block: Compiled, also: Sequence[str]) -> "PartitionCode":
+        assert isinstance(block, Built)
+        contents = bundle(block, block.record, also)
+        return cls(
+            graph, contents.variants, [contents.probes if e is None else None for e in contents.errors]
+        )
 
     @functools.cached_property
-    def hot(self) -> Packed:
-        return Packed([build.weights for build in self.builds])
+    def hot(self) -> PackedWeights:
+        return PackedWeights(self.variants.stored.weights)
 
     @functools.cached_property
-    def cold(self) -> Packed:
+    def cold(self) -> PackedWeights:
         # A runtime takes a tensor of no bytes for one whose data is missing.
-        return Packed([b.cold_weights if len(b.cold_weights) else np.zeros(1, np.uint8) for b in self.builds])
+        cold = self.variants.stored.cold_weights
+        return PackedWeights(cold if len(cold) else np.zeros(1, np.uint8))
 
 
-def write_library(partitions: Sequence[Kernels], path: Path) -> str:
-    """Gives the domain of its operators, which no other library has. So several can share a session."""
-    targets = tuple(build.target for build in partitions[0].builds)
+def write_library(partitions: Sequence[PartitionCode], path: Path) -> str:
+    """Writes the library, and gives its operators' domain, which is unique so that sessions can mix them."""
+    used = {variant.build.target for code in partitions for variant in code.variants.each}
+    targets = tuple(target for target in TARGETS.values() if target in used)
     tables = _Tables()
     rows = braces(map(tables.partition, partitions))
     domain = f"{DOMAIN}.{digest(rows, _operators_source(targets))[:_DIGITS]}"
     lines = [host_source(), _text("tables.c"), *tables.lines]
     lines.append(f'const tables model = {{"{domain}", {len(partitions)}, (const partition[]){rows}}};')
-    with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
+    with temporary_folder() as work:
         for symbol, data in tables.blobs.items():
             (work / symbol).write_bytes(data)
         (work / "library.c").write_text("\n".join(lines))
@@ -112,7 +112,7 @@ def _text(name: str) -> str:
 
 
 def _operators(targets: tuple[Target, ...], work: Path) -> bytes:
-    """They are the same for every model."""
+    """The object file of the operators, which is the same for every model."""
     source = _operators_source(targets)
 
     def compiled() -> bytes:
@@ -169,31 +169,24 @@ class _Tables:
             )
         return symbol
 
-    def _variant(self, kernels: Kernels, place: int) -> str:
-        build, probes = kernels.builds[place], kernels.probes[place]
-        code = [
-            self._blob(np.array(build_words(build), np.int64).tobytes()),
-            self._blob(build.image.code, True),
-        ]
-        weights = (
-            braces([each.offsets[place], len(each.arrays[place]), f"{each.checksums[place]}u"])
-            for each in (kernels.hot, kernels.cold)
-        )
+    def _variant(self, variant: Variant, probes: Probes | None) -> str:
+        words = self._blob(build_words(variant.build, variant.copies).tobytes())
         stored = (
             [len(probes.exact), *(self._blob(bytes(b)) for b in probe_blobs(probes).values())]
             if probes
             else [0]
         )
-        return braces([*code, *weights, braces(stored)])
+        return braces([words, self._blob(variant.build.image.code, is_code=True), braces(stored)])
 
-    def partition(self, kernels: Kernels) -> str:
-        graph, ports = kernels.graph, kernels.graph.ports
+    def partition(self, code: PartitionCode) -> str:
+        graph, ports = code.graph, code.graph.ports
         needs = (set(walk(output)) for output in graph.outputs)
         reads = (int(node in needed) for needed in needs for node in graph.inputs.values())
-        variants = (self._variant(kernels, place) for place in range(len(kernels.builds)))
+        variants = list(map(self._variant, code.variants.each, code.probes))
         return braces(
             [
-                *(len(ports.inputs), len(ports.outputs), kernels.hot.size, kernels.cold.size),
+                *(len(ports.inputs), len(ports.outputs), len(variants)),
+                *(braces([len(each.data), f"{each.checksum}u"]) for each in (code.hot, code.cold)),
                 f"(const size_t[]){braces([*ports.inputs.values(), *ports.outputs])}",
                 f"(const char[]){braces(reads)}",
                 f"(const variant[]){braces(variants)}",

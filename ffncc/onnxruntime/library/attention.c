@@ -138,7 +138,7 @@ static status compute_attention(void *opened, void *call) {
 }
 
 static const definition attention_operator = {
-    EVERY_OPERATOR, .create = create_attention, .compute = compute_attention, .own_name = "Attention"};
+    EVERY_OPERATOR, .create = create_attention, .compute = compute_attention, .destroy = close_kernel, .own_name = "Attention"};
 
 __attribute__((visibility("default"))) status RegisterCustomOps(void *options, const entry_points *runtime) {
   /* A session reads the domain for as long as it lives, so it is made once and never freed. */

@@ -16,7 +16,7 @@ static const char NOT_OURS[] = "the model and this library were not written toge
 static int is_intact(const char *tensor, const weights *part) {
   uint64_t sum = 0, word;
   for (size_t place = 0; place < part->bytes / 8; place++)
-    memcpy(&word, tensor + part->offset + 8 * place, 8), sum += (word ^ word >> 32) * (2 * place + 1);
+    memcpy(&word, tensor + 8 * place, 8), sum += (word ^ word >> 32) * (2 * place + 1);
   return sum == part->checksum;
 }
 
@@ -59,36 +59,43 @@ static status run_rows(partition_kernel *kernel, void *call, const void *const *
 
 static int run_probes(void *kernel, const void *const *ports, int64_t tokens) { return !run_rows(kernel, NULL, ports, tokens); }
 
+static void close_partition(void *opened) {
+  partition_kernel *kernel = opened;
+  if (kernel) host_free_weights((const host_build *)kernel->variant->build, kernel->record);
+  close_kernel(kernel);
+}
+
 static status create_partition(const definition *op, const void *api, const void *node, void **made) {
   int64_t number;
-  size_t target, inputs, outputs;
+  size_t inputs, outputs;
   const char *hot, *cold;
   (void)op, (void)api;
-  TRY(choose_target(&target));
   TRY(ort.int_attribute(node, "number", &number));
   TRY(ort.count_inputs(node, &inputs));
   TRY(ort.count_outputs(node, &outputs));
   if ((size_t)number >= model.partition_count) return refuse("there is no such partition: %s", NOT_OURS);
   const partition *own = model.partitions + number;
-  const variant *variant = own->variants + target;
+  const variant *variant = own->variants;
+  for (int64_t features = host_features(); ((const host_build *)variant->build)->features & ~features;)
+    if (++variant == own->variants + own->variant_count) return refuse_cpu();
   const host_build *build = (const host_build *)variant->build;
   if (inputs != FIRST_INPUT + own->inputs || outputs != own->outputs) return refuse("a node has other ports: %s", NOT_OURS);
-  TRY(read_weights(node, HOT, own->hot_bytes, &hot));
-  TRY(read_weights(node, COLD, own->cold_bytes, &cold));
-  if (!is_intact(hot, &variant->hot)) return refuse("the weights' checksum is wrong: %s", NOT_OURS);
+  TRY(read_weights(node, HOT, own->hot.bytes, &hot));
+  TRY(read_weights(node, COLD, own->cold.bytes, &cold));
+  if (!is_intact(hot, &own->hot) || (build->copies && !is_intact(cold, &own->cold)))
+    return refuse("the weights' checksum is wrong: %s", NOT_OURS);
   partition_kernel *kernel = open_kernel(sizeof *kernel + 8 * (BLOCK_SETTINGS + build->settings));
   if (!kernel) return out_of_memory();
-  kernel->partition = own, kernel->variant = variant;
-  kernel->record[BLOCK_WORK] = (int64_t)(variant->code + build->work);
-  kernel->record[BLOCK_WEIGHTS] = (int64_t)(hot + variant->hot.offset);
-  kernel->record[BLOCK_COLD_WEIGHTS] = (int64_t)(cold + variant->cold.offset);
+  kernel->partition = own, kernel->variant = variant, kernel->cold_is_checked = build->copies > 0;
   kernel->record[BLOCK_BORROWED] = (int64_t)on_session_threads;
   static int64_t no_pool[POOL_BYTES / 8]; /* A call on one thread is given a pool, and leaves it alone. */
   kernel->record[BLOCK_POOL] = (int64_t)no_pool;
-  memcpy(kernel->record + BLOCK_SETTINGS, build + 1, 8 * build->settings);
-  int verdict = variant->probes.tokens ? host_check(run_probes, kernel, &variant->probes, own->widths, own->inputs, own->outputs) : 1;
+  int verdict = host_prepare(kernel->record, build, variant->code, hot, cold) ? 1 : -1;
+  if (verdict > 0 && variant->probes.tokens)
+    verdict = host_check(run_probes, kernel, &variant->probes, own->widths, own->inputs, own->outputs);
+  kernel->record[BLOCK_REDONE] = 0;
   if (verdict > 0) return *made = kernel, NULL;
-  close_kernel(kernel);
+  close_partition(kernel);
   return verdict ? out_of_memory() : refuse("the code gave wrong answers on its stored probes; do not use it on this CPU");
 }
 
@@ -97,6 +104,8 @@ static int64_t count_tokens(const tensor *x) {
   for (size_t axis = 0; axis + 1 < x->rank; axis++) tokens *= x->sizes[axis];
   return tokens;
 }
+
+static size_t bytes_of(const tensor *x) { return sizeof(float) * count_tokens(x) * x->sizes[x->rank - 1]; }
 
 static int have_the_same_tokens(const tensor *a, const tensor *b) {
   return a->rank == b->rank && !memcmp(a->sizes, b->sizes, 8 * (a->rank - 1));
@@ -150,7 +159,25 @@ static status run_broadcast(partition_kernel *kernel, void *call, const tensor *
   return failure;
 }
 
-static status run_tensors(partition_kernel *kernel, void *call, tensor *tensors) {
+static int overlap(const tensor *a, const tensor *b) {
+  uintptr_t x = (uintptr_t)a->data, y = (uintptr_t)b->data;
+  return x < y + bytes_of(b) && y < x + bytes_of(a);
+}
+
+/* A caller may bind one buffer as an input and an output, but the code reads its inputs after it has begun to
+ * write. So an input that overlaps an output is replaced by a copy, which is put in `copies` to be freed. */
+static status separate_inputs(const partition *own, tensor *tensors, void **copies) {
+  for (tensor *y = tensors + own->inputs; y < tensors + own->inputs + own->outputs; y++)
+    for (tensor *x = tensors; x < y; x++) {
+      if (!bytes_of(x) || !bytes_of(y) || !overlap(x, y)) continue;
+      if (x >= tensors + own->inputs) return refuse("two outputs overlap; bind each to a buffer of its own");
+      if (!(copies[x - tensors] = malloc(bytes_of(x)))) return out_of_memory();
+      x->data = memcpy(copies[x - tensors], x->data, bytes_of(x));
+    }
+  return NULL;
+}
+
+static status run_tensors(partition_kernel *kernel, void *call, tensor *tensors, void **copies) {
   const partition *own = kernel->partition;
   size_t count = own->inputs + own->outputs;
   const void *ports[count];
@@ -165,8 +192,10 @@ static status run_tensors(partition_kernel *kernel, void *call, tensor *tensors)
       TRY(shape_output(own, port - own->inputs, tensors, x));
       TRY(make_output(call, port - own->inputs, x));
     }
-    ports[port] = x->data, alike &= have_the_same_tokens(x, tensors);
+    alike &= have_the_same_tokens(x, tensors);
   }
+  TRY(separate_inputs(own, tensors, copies));
+  for (size_t port = 0; port < count; port++) ports[port] = tensors[port].data;
   if (alike) return count_tokens(tensors) ? run_rows(kernel, call, ports, count_tokens(tensors)) : NULL;
   for (const tensor *y = tensors + own->inputs; y < tensors + count; y++) {
     const tensor *first = tensors + own->inputs;
@@ -179,13 +208,15 @@ static status run_tensors(partition_kernel *kernel, void *call, tensor *tensors)
 static status compute_partition(void *opened, void *call) {
   partition_kernel *kernel = opened;
   tensor *tensors = malloc(sizeof *tensors * (kernel->partition->inputs + kernel->partition->outputs));
-  status failure = tensors ? run_tensors(kernel, call, tensors) : out_of_memory();
+  void *copies[kernel->partition->inputs];
+  memset(copies, 0, sizeof copies);
+  status failure = tensors ? run_tensors(kernel, call, tensors, copies) : out_of_memory();
+  for (size_t place = 0; place < kernel->partition->inputs; place++) free(copies[place]);
   free(tensors);
   /* To check the cold weights sooner would bring them into memory. */
   if (!failure && __atomic_load_n(kernel->record + BLOCK_REDONE, __ATOMIC_RELAXED) &&
       !__atomic_load_n(&kernel->cold_is_checked, __ATOMIC_RELAXED)) {
-    const weights *cold = &kernel->variant->cold;
-    if (!is_intact((const char *)kernel->record[BLOCK_COLD_WEIGHTS] - cold->offset, cold))
+    if (!is_intact((const char *)kernel->record[BLOCK_COLD_WEIGHTS], &kernel->partition->cold))
       return refuse("the weights' checksum is wrong: %s", NOT_OURS);
     __atomic_store_n(&kernel->cold_is_checked, 1, __ATOMIC_RELAXED);
   }
@@ -193,4 +224,5 @@ static status compute_partition(void *opened, void *call) {
 }
 
 static const definition partition_operator = {
-    EVERY_OPERATOR, .create = create_partition, .compute = compute_partition, .own_name = "Partition", .byte_inputs = FIRST_INPUT};
+    EVERY_OPERATOR, .create = create_partition, .compute = compute_partition, .destroy = close_partition,
+    .own_name = "Partition", .byte_inputs = FIRST_INPUT};

@@ -80,7 +80,7 @@ static int one(const definition *op) { return (void)op, 1; }
   .version = API_VERSION, .name = name_of, .provider = the_cpu, .input_type = input_type,                    \
   .inputs = input_count, .output_type = output_type, .outputs = output_count, .input_kind = input_kind,      \
   .output_kind = output_kind, .input_memory = usual_memory, .least_inputs = one, .inputs_are_alike = one,    \
-  .least_outputs = one, .outputs_are_alike = one, .first_opset = one, .last_opset = one, .destroy = close_kernel
+  .least_outputs = one, .outputs_are_alike = one, .first_opset = one, .last_opset = one
 
 #define TRY(call)              \
   do {                         \
@@ -234,10 +234,14 @@ typedef struct {
 } target;
 static const target targets[TARGETS]; /* best first */
 
+static status refuse_cpu(void) {
+  return refuse("this CPU runs none of the library's instruction sets (%s); accelerate the model again, "
+                "without --target or with --also", TARGET_NAMES);
+}
+
 static status choose_target(size_t *chosen) {
   int64_t features = host_features();
   for (*chosen = 0; *chosen < TARGETS; ++*chosen)
     if (!(targets[*chosen].features & ~features)) return NULL;
-  return refuse("this CPU runs none of the library's instruction sets (%s); accelerate the model again, "
-                "on such a CPU or with --also", TARGET_NAMES);
+  return refuse_cpu();
 }

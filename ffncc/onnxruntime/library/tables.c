@@ -1,21 +1,21 @@
 
-/* All that a library knows of its model. Each target's weights lie at `offset` in a tensor that has them all. */
+/* All that a library knows of its model. */
 typedef struct {
-  size_t offset, bytes;
+  size_t bytes;
   uint64_t checksum;
 } weights;
 
 typedef struct {
   const char *build, *code;
-  weights hot, cold;
   host_probes probes; /* for code that could not be run where it was built */
 } variant;
 
 typedef struct {
-  size_t inputs, outputs, hot_bytes, cold_bytes;
+  size_t inputs, outputs, variant_count;
+  weights hot, cold; /* as the model stores them, once for all variants */
   const size_t *widths;
   const char *reads;       /* for each output, whether it reads each input */
-  const variant *variants; /* one for each target */
+  const variant *variants; /* best first */
 } partition;
 
 typedef struct {

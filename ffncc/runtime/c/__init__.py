@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from importlib.resources import files
 
+import numpy as np
+import numpy.typing as npt
+
 from ffncc.runtime import abi, targets
-from ffncc.runtime.block import WAKING_SECONDS, Build
+from ffncc.runtime.block import WAKING_SECONDS, Build, CopyTable
 from ffncc.support.options import MAX_THREADS
 
 _SYMBOLS = ("run", "work", "serve", "wake", "evict")
@@ -42,8 +45,15 @@ def feature_mask(target: targets.Target) -> int:
     return sum(1 << table.index(feature) for feature in target.features)
 
 
-def build_words(build: Build) -> list[int]:
-    """A `host_build`, field by field, and the settings that follow it."""
-    sizes = (len(build.image.code), build.shared_scratch, build.thread_scratch)
-    offsets = (build.image.symbols[f"ffncc_{name}"] for name in _SYMBOLS)
-    return [feature_mask(build.target), *sizes, *offsets, len(build.settings), *build.settings]
+def build_words(build: Build, copies: CopyTable | None = None) -> npt.NDArray[np.int64]:
+    """A `host_build`, field by field, and the settings and any copies that follow it."""
+    symbols, table = build.image.symbols, np.zeros(0, np.int64) if copies is None else copies
+    fields = [
+        feature_mask(build.target),
+        *(len(build.image.code), build.shared_scratch, build.thread_scratch),
+        *(len(build.weights), len(build.cold_weights)),
+        *(symbols[f"ffncc_{name}"] for name in _SYMBOLS),
+        symbols.get("ffncc_repack", 0),
+        *(len(build.settings), len(table)),
+    ]
+    return np.concatenate([fields, build.settings, table.ravel()], dtype=np.int64)

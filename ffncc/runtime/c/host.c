@@ -54,35 +54,35 @@ static int host_grow(int64_t threads) {
   return enough;
 }
 
-/* The weights must outlive the block. Gives NULL if memory, or leave to run it, is refused. */
+static void host_free_block(host_block *block) {
+  host_free_weights(&block->build, block->record);
+  if (block->spare_scratch) munmap(block->spare_scratch, block->scratch_bytes);
+  if (block->code) munmap(block->code, block->build.code_bytes);
+  free(block);
+}
+
+/* The stored weights must outlive the block. Gives NULL if memory, or the right to run it, is refused. */
 static host_block *host_open(const host_build *build, const void *code, const void *weights, const void *cold,
                              int64_t threads) {
   host_block *block = (host_block *)calloc(1, sizeof *block + 8 * (BLOCK_SETTINGS + build->settings));
-  char *pages = block ? host_executable(code, build->code_bytes) : NULL;
+  if (!block) return NULL;
+  block->record = (int64_t *)(block + 1);
+  block->record[BLOCK_POOL] = (int64_t)POOL.state;
+  block->build = *build;
+  block->code = host_executable(code, build->code_bytes);
+  block->threads = threads;
+  block->scratch_bytes = build->shared_scratch + threads * build->thread_scratch;
+  int ready = block->code && host_prepare(block->record, build, block->code, weights, cold);
   pthread_mutex_lock(&POOL.lock);
-  if (pages && !POOL.users) { /* The pool has its own copy, which outlives this block. */
+  if (ready && !POOL.users) { /* The pool has its own copy, which outlives this block. */
     POOL.code = host_executable(code, build->code_bytes);
     POOL.code_bytes = build->code_bytes, POOL.serve = build->serve, POOL.wake = build->wake;
   }
-  int ready = pages && POOL.code;
+  ready = ready && POOL.code;
   POOL.users += ready;
   pthread_mutex_unlock(&POOL.lock);
-  if (!ready) {
-    if (pages) munmap(pages, build->code_bytes);
-    free(block);
-    return NULL;
-  }
-  block->record = (int64_t *)(block + 1);
-  block->build = *build;
-  block->code = pages;
-  block->scratch_bytes = build->shared_scratch + threads * build->thread_scratch;
-  block->record[BLOCK_WORK] = (int64_t)(pages + build->work);
-  block->record[BLOCK_WEIGHTS] = (int64_t)weights;
-  block->record[BLOCK_COLD_WEIGHTS] = (int64_t)cold;
-  block->threads = threads;
-  block->record[BLOCK_POOL] = (int64_t)POOL.state;
-  memcpy(block->record + BLOCK_SETTINGS, build + 1, 8 * build->settings);
-  return block;
+  if (!ready) host_free_block(block);
+  return ready ? block : NULL;
 }
 
 /* `ports` are the inputs, then the outputs. Gives 0 if memory or a thread is refused. */
@@ -108,7 +108,5 @@ static void host_close(host_block *block) {
     munmap(POOL.code, POOL.code_bytes);
   }
   pthread_mutex_unlock(&POOL.lock);
-  if (block->spare_scratch) munmap(block->spare_scratch, block->scratch_bytes);
-  munmap(block->code, block->build.code_bytes);
-  free(block);
+  host_free_block(block);
 }

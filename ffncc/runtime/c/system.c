@@ -1,6 +1,7 @@
 /* What any C program needs to run generated code: the CPU's features, memory, and a check on stored probes.
  * The constants before this text come from the Python runtime's tables. It is also valid C++, which is how
  * TVM's RPC server builds it. */
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -17,10 +18,11 @@
 #include <sys/auxv.h>
 #endif
 
+/* One target's build. The words of its settings follow it, and then its table of copies. */
 typedef struct {
-  int64_t features, code_bytes, shared_scratch, thread_scratch;
-  int64_t run, work, serve, wake, evict; /* offsets in the code */
-  int64_t settings; /* how many words of them follow */
+  int64_t features, code_bytes, shared_scratch, thread_scratch, weight_bytes, cold_weight_bytes;
+  int64_t run, work, serve, wake, evict, repack; /* offsets in the code */
+  int64_t settings, copies; /* It has copies if the weights are stored in another target's layout. */
 } host_build;
 
 /* Bit i says that the CPU has feature i of the tables. */
@@ -43,13 +45,21 @@ static int64_t host_features(void) {
   return found;
 }
 
+/* The next decimal number, or 0. New C libraries give fscanf and strtol names that old ones lack. */
+static long host_read_number(FILE *file) {
+  long number = 0;
+  for (int digit; (digit = fgetc(file) - '0') >= 0 && digit <= 9;) number = 10 * number + digit;
+  return number;
+}
+
 /* The affinity mask's cores, or fewer under a container's CPU quota. */
 static int64_t host_cores(void) {
   cpu_set_t set;
-  long cores = sched_getaffinity(0, sizeof set, &set) ? 1 : CPU_COUNT(&set), quota, period;
+  long cores = sched_getaffinity(0, sizeof set, &set) ? 1 : CPU_COUNT(&set);
   FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
   if (file) {
-    if (fscanf(file, "%ld %ld", &quota, &period) == 2 && quota / period < cores) cores = quota / period;
+    long quota = host_read_number(file), period = host_read_number(file);
+    if (quota && period && quota / period < cores) cores = quota / period;
     fclose(file);
   }
   return cores < 1 ? 1 : cores;
@@ -60,6 +70,40 @@ static void *host_allocate(size_t bytes) {
   if (memory == MAP_FAILED) return NULL;
   madvise(memory, bytes, MADV_HUGEPAGE);
   return memory;
+}
+
+/* Pages of a file with no name, which the system can drop while nothing reads them; or else plain memory. */
+static void *host_allocate_cold(size_t bytes) {
+  const char *folder = getenv("TMPDIR");
+  int file = open(folder ? folder : "/tmp", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+  void *memory = MAP_FAILED;
+  if (file >= 0 && !posix_fallocate(file, 0, bytes)) memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (file >= 0) close(file);
+  return memory == MAP_FAILED ? host_allocate(bytes) : memory;
+}
+
+/* Frees the weights that `host_prepare` repacked. */
+static void host_free_weights(const host_build *build, const int64_t *record) {
+  if (build->copies && record[BLOCK_WEIGHTS]) munmap((void *)record[BLOCK_WEIGHTS], build->weight_bytes);
+  if (build->copies && record[BLOCK_COLD_WEIGHTS]) munmap((void *)record[BLOCK_COLD_WEIGHTS], build->cold_weight_bytes);
+}
+
+/* Fills in a record's code, settings and weights. The stored weights are read in place if they have the build's
+ * layout, and are otherwise repacked. Gives 0 if memory is refused. */
+static int host_prepare(int64_t *record, const host_build *build, const char *code, const void *hot, const void *cold) {
+  const int64_t *settings = (const int64_t *)(build + 1);
+  memcpy(record + BLOCK_SETTINGS, settings, 8 * build->settings);
+  record[BLOCK_WORK] = (int64_t)(code + build->work);
+  record[BLOCK_WEIGHTS] = (int64_t)hot, record[BLOCK_COLD_WEIGHTS] = (int64_t)cold;
+  if (!build->copies) return 1;
+  void *own = host_allocate(build->weight_bytes);
+  void *own_cold = build->cold_weight_bytes ? host_allocate_cold(build->cold_weight_bytes) : NULL;
+  record[BLOCK_WEIGHTS] = (int64_t)own, record[BLOCK_COLD_WEIGHTS] = (int64_t)own_cold;
+  if (!own || (build->cold_weight_bytes && !own_cold)) return 0;
+  typedef void (*repack)(const int64_t *, int64_t, const void *const *);
+  const void *memories[] = {hot, cold, own, own_cold};
+  ((repack)(code + build->repack))(settings + build->settings, build->copies, memories);
+  return 1;
 }
 
 /* Each input's rows follow those of the one before. A token's outputs lie side by side in `exact`. */

@@ -12,7 +12,7 @@ from ffncc.cache import cached_build, digest
 from ffncc.ir.record import Record
 from ffncc.runtime import abi
 from ffncc.runtime.image import Image
-from ffncc.runtime.targets import Target
+from ffncc.runtime.targets import TARGETS, Target
 from ffncc.support.machine import allowed_threads, on_given_cores
 from ffncc_backends.tvm.cpu import worker
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
@@ -40,6 +40,11 @@ def tile_image(form: MatMulForm, shape: TileShape, target: Target) -> Image:
     kind = "amx_tile" if form.amx else "vector_tile"
     label = f"tile {shape.rows}×{shape.vectors} for {form}"
     return build_image((kind, f"emit_{kind}", (form, shape)), repr((form, shape)), target, label)
+
+
+def repack_image(machine: str) -> Image:
+    least = [target for target in TARGETS.values() if target.machine == machine][-1]
+    return build_image(("repack", "emit_repack", ()), "repack", least, "repacking of weights")
 
 
 def limits_image(target: Target) -> Image:

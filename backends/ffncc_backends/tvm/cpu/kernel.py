@@ -11,7 +11,7 @@ import numpy as np
 from ffncc.backend import Limits, Schedule
 from ffncc.cache import digest
 from ffncc.ir import Graph, Weight
-from ffncc.ir.packing import unpack_weights
+from ffncc.ir.packing import pack_weights, unpack_weights
 from ffncc.ir.record import from_record, placeholder_weights, to_record
 from ffncc.runtime.block import Build, Floats, NativeBlock
 from ffncc.runtime.image import Image
@@ -41,22 +41,29 @@ class CpuKernel(NativeBlock):
     token_ranges: Sequence[int] = TOKEN_RANGES
 
     def __init__(
-        self, graph: Graph, target: Target, threads: int, l2_bytes: int = machine.COMMON_L2_BYTES
+        self,
+        graph: Graph,
+        target: Target,
+        threads: int,
+        l2_bytes: int = machine.COMMON_L2_BYTES,
+        packs: bool = True,
     ) -> None:
+        """Without `packs`, the memory for the weights is left empty."""
         self.record, self.l2_bytes = to_record(graph), l2_bytes
         self.names = [weight.name for weight in graph.all_weights]
         # Lowered over placeholders, so that keeping the program does not keep the weights.
         placeholders = placeholder_weights(self.record)
         self.program = program = lower(from_record(self.record, placeholders), target)
         numbers = {weight: number for number, weight in enumerate(placeholders)}
-        hot, cold = allocate(program.weight_bytes), np.zeros(program.cold_weight_bytes, np.uint8)
-        self.places = {numbers[weight]: place for weight, place in program.places}
-        for weight, place in program.places:
-            place.pack(graph.all_weights[numbers[weight]], cold if place.cold else hot)
+        hot, cold = allocate(program.weight_bytes), allocate(program.cold_weight_bytes)
+        self.places = [(numbers[weight], place) for weight, place in program.places]
+        if packs:
+            pack_weights(graph.all_weights, self.places, hot, cold)
+            cold = spilled(cold)
         self._schedules = {most: self._default(most, threads) for most in TOKEN_RANGES}
         [self._block] = self._build_tiles(self._schedules.values(), partial(block_image, self.record, target))
         scratch = program.shared_scratch, program.thread_scratch
-        bare = Build(target, self._block, graph.ports, hot, spilled(cold), *scratch, (), {})
+        bare = Build(target, self._block, graph.ports, hot, cold, *scratch, (), {})
         super().__init__(self._scheduled(bare), threads)
         self._code_digest = hashlib.sha256(self.build.image.code).hexdigest()
         self._timed_rows: Sequence[Floats] = ()
@@ -165,7 +172,7 @@ class CpuKernel(NativeBlock):
         program, operands = self.program, self.program.operands
         forms = [str(operand.form) for operand in operands]
         sizes = [size for o in operands for size in (o.depth, program.readers(o)[0].matrix.all_strips)]
-        return digest(forms, program.target.name, self.threads, self.machine()), sizes
+        return digest(forms, self.program.target.name, self.threads, self.machine()), sizes
 
     def moves(self, tokens: int, schedule: Schedule) -> Sequence[Schedule]:
         usual = self._default(tokens, self.threads)

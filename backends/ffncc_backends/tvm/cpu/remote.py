@@ -94,7 +94,7 @@ class RemoteKernel(CpuKernel):
                 for weights in (build.weights, np.append(build.cold_weights, np.uint8(0))):
                     address = device.functions["keep"](device.tensor(weights), len(weights))
                     self._weights.append(_RemoteResource(device, "release", address, len(weights)))
-            words, code = np.array(build_words(build), np.int64), np.frombuffer(build.image.code, np.uint8)
+            words, code = build_words(build), np.frombuffer(build.image.code, np.uint8)
             parts = device.tensor(words), device.tensor(code)
             addresses = (held.handle for held in self._weights)
             handle = device.functions["open_block"](*parts, *addresses, self.threads)

@@ -1,4 +1,4 @@
-"""Saved blocks of format version 1, as today's description of a block."""
+"""Readers of the older formats of .ffn and .ffnplan files."""
 
 import ctypes
 import struct
@@ -11,7 +11,12 @@ from ffncc.runtime.block import NativeBlock
 from ffncc.runtime.container import Header
 
 
-def migrated(header: Header) -> Header:
+def migrated(header: Header, version: int) -> Header:
+    """One block's header from a file of that version, in today's form."""
+    return _from_version1(header) if version < 2 else header
+
+
+def _from_version1(header: Header) -> Header:
     sizes = {node["name"]: node["size"] for node in header["graph"]["nodes"] if node["op"] == "input"}
     inputs = {name: sizes[name] for name in ("x", "residual") if name in sizes}
     probes = header["probes"] | {"inputs": [header["probes"][name] for name in inputs]}
@@ -36,7 +41,7 @@ def _place(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class Version1Block(NativeBlock):
-    """Its code takes x, a residual and y as arguments, and its settings follow the first four fields."""
+    """A kernel for version 1 code, which takes x, a residual and y as arguments, and a shorter record."""
 
     @cached_property
     def _entry(self) -> Callable[..., None]:
