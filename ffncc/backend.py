@@ -250,6 +250,9 @@ class FileBackend(Backend, Protocol):
     def write(self, graph: "Graph", path: Path, rank: int, options: Options) -> Kernel:
         """Write the file, whose ports have `rank` axes, and any data beside it. The kernel runs that file."""
 
+    def write_model(self, model: "Model", path: Path, options: Options) -> ModelKernel:
+        """Write a whole model's file, and any data beside it. The kernel runs that file."""
+
     def data_files(self, path: Path) -> list[Path]:
         """Returns the data files that were written with the file at `path`, if there is one."""
 

@@ -1,26 +1,42 @@
-"""The ONNX backend: the block as standard operators, run by ONNX Runtime."""
+"""The ONNX backend: a block or a model as standard operators, run by ONNX Runtime."""
 
 from pathlib import Path
 
-from ffncc.backend import Abilities, Kernel
+from ffncc.backend import Abilities, Kernel, ModelKernel
 from ffncc.ir import Graph
+from ffncc.ir.model import Model
 from ffncc.ir.precision import BYTES
 from ffncc.support.errors import InputError
 from ffncc.support.options import Options
-from ffncc_backends.onnx.runtime import FileKernel, OnnxKernel
+from ffncc_backends.onnx.lower import lower
+from ffncc_backends.onnx.lower_model import lower_model
+from ffncc_backends.onnx.runtime import FileSession, MemorySession, OnnxKernel, OnnxModelKernel
 from ffncc_backends.onnx.storage import data_files as data_files
 
 SIGNATURE = rb"\A\x08.\x12\x05ffncc"  # The IR version, and then the producer's name.
 
 
-def build(graph: Graph, options: Options) -> Kernel:
+def _require_native(options: Options) -> None:
     if options.target != "native":
         raise InputError(f"target is {options.target!r}, but the onnx backend has only 'native'")
-    return OnnxKernel(graph, options)
+
+
+def build(graph: Graph, options: Options) -> Kernel:
+    _require_native(options)
+    return OnnxKernel(graph, MemorySession(lower(graph, 2), options), 2)
+
+
+def build_model(model: Model, options: Options) -> ModelKernel:
+    _require_native(options)
+    return OnnxModelKernel(MemorySession(lower_model(model), options))
 
 
 def write(graph: Graph, path: Path, rank: int, options: Options) -> Kernel:
-    return FileKernel(graph, path, rank, options)
+    return OnnxKernel(graph, FileSession(lower(graph, rank), path, options), rank)
+
+
+def write_model(model: Model, path: Path, options: Options) -> ModelKernel:
+    return OnnxModelKernel(FileSession(lower_model(model), path, options))
 
 
 def abilities(options: Options) -> Abilities:

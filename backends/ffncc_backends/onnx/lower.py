@@ -35,7 +35,6 @@ class Lowered:
 
     model: onnx_ir.Model
     pieces: dict[str, Piece]
-    rank: int
 
     def keep_apart(self, name: str, location: str, offset: int) -> None:
         """Make the model say where that piece's bytes are, in place of holding them."""
@@ -148,33 +147,44 @@ class _Lowering:
         raise AssertionError(f"{node!r} is not a primitive")
 
 
-def lower(graph: Graph, rank: int) -> Lowered:
-    """Lowers `graph` to a model whose inputs and outputs have `rank` axes."""
-    graph = graph.expanded()
+def emit(b: Builder, graph: Graph, inputs: list[Value]) -> list[Value]:
+    """Emits an expanded `graph` on (rows, width) inputs, and returns its outputs."""
     rounded = (node.format for node in graph.nodes if isinstance(node, n.Quantize))
     if graph.guard or any(f and f.group for f in (*rounded, *(weight.format for weight in graph.weights))):
         raise UnsupportedError("the onnx backend takes a guard, or integers in groups, only through compile")
+    values = _Lowering(b, graph, inputs).values
+    return [values[node] for node in graph.outputs]
 
-    def port(name: str, width: int) -> onnx_ir.Value:
-        return onnx_ir.val(name, onnx_ir.DataType.FLOAT, [*_LEADING_AXES[rank], width])
 
-    ports = [port(*named) for named in graph.ports.inputs.items()]
-    body = onnx_ir.Graph(ports, [], nodes=[], opset_imports={"": OPSET}, name="block")
-    b = Builder(body)
+def empty_graph(name: str, inputs: list[onnx_ir.Value]) -> onnx_ir.Graph:
+    return onnx_ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name=name)
+
+
+def add_output(body: onnx_ir.Graph, value: Value, name: str, shape: list[str | int]) -> None:
+    y, like = value.inner, onnx_ir.val(name, onnx_ir.DataType.FLOAT, shape)
+    y.name, y.type, y.shape = like.name, like.type, like.shape
+    body.outputs.append(y)
+
+
+def finish(body: onnx_ir.Graph, b: Builder) -> Lowered:
+    model = onnx_ir.Model(body, ir_version=IR_VERSION, producer_name="ffncc", producer_version=__version__)
+    RemoveUnusedNodesPass()(model)
+    return Lowered(model, {name: piece for name, piece in b.pieces.items() if name in body.initializers})
+
+
+def lower(graph: Graph, rank: int) -> Lowered:
+    """Lowers `graph` to a model whose inputs and outputs have `rank` axes."""
+    graph, axes = graph.expanded(), _LEADING_AXES[rank]
+    widths = graph.ports.inputs
+    ports = [onnx_ir.val(name, onnx_ir.DataType.FLOAT, [*axes, width]) for name, width in widths.items()]
+    b = Builder(body := empty_graph("block", ports))
     inputs = [Value(b, each) for each in ports]
     leading = inputs[0].op("Shape", end=-1)
     if rank > 2:
-        inputs = [x.op("Reshape", [-1, w]) for x, w in zip(inputs, graph.ports.inputs.values(), strict=True)]
-    values = _Lowering(b, graph, inputs).values
-    for name, node in zip(graph.ports.output_names, graph.outputs, strict=True):
-        if rank > 2:
-            y = values[node].op("Reshape", leading.op("Concat", [node.width], axis=0), allowzero=1).inner
-        else:
-            y = values[node].op("Identity").inner
-        like = port(name, node.width)
-        y.name, y.type, y.shape = like.name, like.type, like.shape
-        body.outputs.append(y)
-    model = onnx_ir.Model(body, ir_version=IR_VERSION, producer_name="ffncc", producer_version=__version__)
-    RemoveUnusedNodesPass()(model)
-    describe(model, graph, b.pieces)
-    return Lowered(model, b.pieces, rank)
+        inputs = [x.op("Reshape", [-1, width]) for x, width in zip(inputs, widths.values(), strict=True)]
+    for name, width, y in zip(graph.ports.output_names, graph.ports.outputs, emit(b, graph, inputs), strict=True):
+        y = y.op("Reshape", leading.op("Concat", [width], axis=0), allowzero=1) if rank > 2 else y.op("Identity")
+        add_output(body, y, name, [*axes, width])
+    lowered = finish(body, b)
+    describe(lowered.model, graph, lowered.pieces)
+    return lowered

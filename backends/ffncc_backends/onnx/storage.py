@@ -1,4 +1,4 @@
-"""Writing a lowered block to disk, in a folder from which the caller moves it into place."""
+"""Writing a lowered block or model to disk, in a folder from which the caller moves it into place."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ _SMALL_BYTES = 1024
 _DIGEST_DIGITS = 16
 
 
-def write_model(lowered: Lowered, path: Path) -> None:
+def write_files(lowered: Lowered, path: Path) -> None:
     """Write the model, and a data file beside it if the weights do not fit inside."""
     if sum(piece.array.nbytes for piece in lowered.pieces.values()) > MAX_INLINE_BYTES:
         _write_data(lowered, path)
