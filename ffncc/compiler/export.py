@@ -1,18 +1,23 @@
-"""Graph in, checked ONNX file out."""
+"""Graph or model in, checked ONNX file out."""
 
 import os
 import re
 import stat
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from ffncc.backend import FileBackend, Kernel, find_backend
+from ffncc.backend import FileBackend, find_backend
 from ffncc.compiler.build import build_checked, require_graph
+from ffncc.compiler.model import build_checked_model, model_options
 from ffncc.ir import Graph
+from ffncc.ir.model import Model
+from ffncc.runtime.model_report import ModelReport
 from ffncc.runtime.report import Report
 from ffncc.support.errors import InputError, reason
 from ffncc.support.files import Output, contains, writing
+from ffncc.support.inputs import AnyPath
 from ffncc.support.options import Options
 
 _NEUTRAL = {"backend": "onnx", "target": "native", "tune": 0, "remote": None}
@@ -20,18 +25,33 @@ _NEUTRAL = {"backend": "onnx", "target": "native", "tune": 0, "remote": None}
 _MAX_SKELETON_BYTES = 64 << 20
 
 
-def export_onnx(graph: Graph, path: str | os.PathLike[str], *, rank: int = 3, **settings: Any) -> Report:
-    """Write `graph` as standard ONNX, with its inputs' names, and the output "y", or "y0", "y1" and so on.
+@overload
+def export_onnx(graph: Graph, path: AnyPath, *, rank: int = 3, **settings: Any) -> Report: ...
 
-    They are (batch, sequence, width), or (tokens, width) with `rank=2`. `tolerance`, `sample` and `gelu`
-    mean what they do to `compile`. The file takes the place of `path` only once it has passed its check.
+
+@overload
+def export_onnx(graph: Model, path: AnyPath, **settings: Any) -> ModelReport: ...
+
+
+def export_onnx(
+    graph: Graph | Model, path: AnyPath, *, rank: int | None = None, **settings: Any
+) -> Report | ModelReport:
+    """Write a block or a whole model as standard ONNX. The file takes `path` only once it passes its check.
+
+    A block has its inputs' names, and the output "y", or "y0", "y1" and so on. They are (batch, sequence,
+    width), or (tokens, width) with `rank=2`. A model takes a padded batch of token ids, and gives its
+    answers. `tolerance`, `sample` and `gelu` mean what they do to `compile`.
     """
-    require_graph(graph)
-    options = Options.parse({"backend": "onnx"} | settings)
+    if not isinstance(graph, Model):
+        require_graph(graph)
+    settings = {"backend": "onnx"} | settings
+    options = model_options(settings) if isinstance(graph, Model) else Options.parse(settings)
     for name, neutral in _NEUTRAL.items():
         if getattr(options, name) != neutral:
             raise InputError(f"{name} is {getattr(options, name)!r}, but an ONNX file has none; leave it out")
-    if not isinstance(rank, int) or rank not in (2, 3):
+    if rank is not None and isinstance(graph, Model):
+        raise InputError("rank is for a block; a whole model takes (batch, sequence), so leave it out")
+    if not isinstance(rank, int | None) or rank not in (None, 2, 3):
         raise InputError(
             f"rank is {rank!r}; set it to 3 for (batch, sequence, width) or 2 for (tokens, width)"
         )
@@ -40,30 +60,41 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str], *, rank: int = 3, **
     backend = find_backend(options.backend)
     assert isinstance(backend, FileBackend)
     output = Output(path, None if _is_source(graph, path) else backend.SIGNATURE)
+    with _staged(backend, output) as fresh_path:
+        if isinstance(graph, Model):
+            built = build_checked_model(
+                graph, options, lambda m: backend.write_model(m, fresh_path(), options)
+            )
+            return built.report
+        return build_checked(graph, options, lambda g: backend.write(g, fresh_path(), rank or 3, options))[2]
+
+
+@contextmanager
+def _staged(backend: FileBackend, output: Output) -> Iterator[Callable[[], Path]]:
+    """Gives a function that clears a place for each attempt's files. The last attempt's move into place."""
     target = output.check()
     try:
         earlier = backend.data_files(target)
         with writing() as files:
             staged = files.folder(output) / target.name
 
-            def build(planned: Graph) -> Kernel:
+            def fresh_path() -> Path:
                 for failed in backend.data_files(staged):
                     failed.unlink()
-                return backend.write(planned, staged, rank, options)
+                return staged
 
-            report = build_checked(graph, options, build)[2]
+            yield fresh_path
             # The model moves last: until then the earlier one, and the data that it reads, are untouched.
             mode = _common_mode([target, *earlier]) if target.exists() else None
             for data in backend.data_files(staged):  # The digest in its name is signature enough.
                 files.add(Output(target.with_name(data.name), b"", False, mode), data)
             files.add(output, staged)
     except OSError as error:
-        raise InputError(f"{path}: cannot write it: {reason(error)}") from error
+        raise InputError(f"{output.path}: cannot write it: {reason(error)}") from error
     _remove_unused(earlier)
-    return report
 
 
-def _is_source(graph: Graph, path: str | os.PathLike[str]) -> bool:
+def _is_source(graph: Graph | Model, path: AnyPath) -> bool:
     """An export that is being exported again may hold the only exact copy of its weights."""
     with suppress(OSError, ValueError):
         return Path(path).samefile(graph.name)

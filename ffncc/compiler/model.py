@@ -1,7 +1,7 @@
 """Compiles a whole model: lowers its graphs, builds it, checks it against float64, and writes its report."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,11 +95,16 @@ def check_kernel(
     )
 
 
-@needing_memory("compiling the model")
 def compile_model(model: Model, settings: Mapping[str, Any]) -> BuiltModel:
     options = model_options(settings)
+    return build_checked_model(model, options, lambda lowered: build_kernel(lowered, options))
+
+
+@needing_memory("compiling the model")
+def build_checked_model(model: Model, options: Options, build: Callable[[Model], ModelKernel]) -> BuiltModel:
+    """Lowers the model, has `build` make its kernel, and checks that."""
     lowered, reference = lower_to_float32(model, options), ModelReference(model)
-    kernel = build_kernel(lowered.model, options)
+    kernel = build(lowered.model)
     result = check_kernel(reference, lowered.model, kernel, options)
     report = model_report(reference, lowered, kernel, options, result)
     return BuiltModel(kernel, lowered.model, reference.probes, report, options)

@@ -182,8 +182,14 @@ def lower(graph: Graph, rank: int) -> Lowered:
     leading = inputs[0].op("Shape", end=-1)
     if rank > 2:
         inputs = [x.op("Reshape", [-1, width]) for x, width in zip(inputs, widths.values(), strict=True)]
-    for name, width, y in zip(graph.ports.output_names, graph.ports.outputs, emit(b, graph, inputs), strict=True):
-        y = y.op("Reshape", leading.op("Concat", [width], axis=0), allowzero=1) if rank > 2 else y.op("Identity")
+    for name, width, y in zip(
+        graph.ports.output_names, graph.ports.outputs, emit(b, graph, inputs), strict=True
+    ):
+        y = (
+            y.op("Reshape", leading.op("Concat", [width], axis=0), allowzero=1)
+            if rank > 2
+            else y.op("Identity")
+        )
         add_output(body, y, name, [*axes, width])
     lowered = finish(body, b)
     describe(lowered.model, graph, lowered.pieces)

@@ -128,7 +128,9 @@ class _ModelLowering:
         rows = mixed.op("Transpose", perm=[0, 3, 1, 2, 4]).op("Flatten", axis=2)
         return rows if step.only else layout.end_to_end(rows)
 
-    def _by_head(self, step: Attend, rows: Value, heads: int, norm: Weight | None, angles: Value | None) -> Value:
+    def _by_head(
+        self, step: Attend, rows: Value, heads: int, norm: Weight | None, angles: Value | None
+    ) -> Value:
         """Returns (rows, heads, head_dim), normalised and rotated."""
         x = rows.op("Reshape", [0, heads, -1])
         if norm:
@@ -145,7 +147,9 @@ class _ModelLowering:
         """Returns each query's position, as (texts or 1, queries)."""
         if step.only == "last":
             return self.layout.lengths - _ONE
-        return self.b.value(np.zeros((1, 1), np.int64)) if step.only else self.layout.places.op("Unsqueeze", [0])
+        return (
+            self.b.value(np.zeros((1, 1), np.int64)) if step.only else self.layout.places.op("Unsqueeze", [0])
+        )
 
     def _mask(self, step: Attend) -> Value:
         """Returns what is added to the scores: any bias, and −inf for a key that is hidden."""
@@ -170,9 +174,13 @@ class _ModelLowering:
         start, stop = self.ports[PROMPT] if step.skips_prompt else self.b.value(_ZERO), layout.lengths
         if step.padding_id is not None:
             counted = layout.side_by_side(layout.pack(self._differs_from(step.padding_id)))
-            stop = (counted.op("And", layout.is_token).to(DataType.INT64) * (places + _ONE)).op("ReduceMax", [1])
+            stop = (counted.op("And", layout.is_token).to(DataType.INT64) * (places + _ONE)).op(
+                "ReduceMax", [1]
+            )
         if step.kind in ("first", "last"):
-            place = (start if step.kind == "first" else stop - _ONE) * start.op("Less", stop).to(DataType.INT64)
+            place = (start if step.kind == "first" else stop - _ONE) * start.op("Less", stop).to(
+                DataType.INT64
+            )
             return rows.op("Gather", (layout.starts + place).op("Squeeze", [1]))
         pooled = places.op("GreaterOrEqual", start).op("And", places.op("Less", stop)).op("Unsqueeze", [2])
         if step.kind == "max":

@@ -17,7 +17,7 @@ from ffncc.support.ort import ort
 from ffncc_backends.onnx.lower import Lowered
 from ffncc_backends.onnx.lower_model import IDS, MASK, PROMPT, TYPES
 from ffncc_backends.onnx.residency import kept_out_of_memory
-from ffncc_backends.onnx.storage import data_files, write_files
+from ffncc_backends.onnx.storage import data_files, write_model
 
 _FATAL = 4  # A lesser fault is also raised, and would be told twice.
 _TOKENS_AT_ONCE = 1024  # with padding: enough to fill the matmuls, and few enough to stay in cache
@@ -66,7 +66,7 @@ class FileSession(Session):
 
     def __init__(self, lowered: Lowered, path: Path, options: Options) -> None:
         super().__init__(lowered, options)
-        write_files(lowered, path)
+        write_model(lowered, path)
         onnx.checker.check_model(path, full_check=True)
         settings = self._settings()
         # External weights are then read where they are mapped, and not copied.
@@ -135,7 +135,7 @@ class OnnxModelKernel:
         self._session = session
 
     def __call__(self, batch: Batch) -> Array:
-        answers = {}
+        answers: dict[int, Array] = {}
         for texts in _like_lengths(batch.lengths):
             answers.update(zip(texts, self._run(batch, texts), strict=True))
         return np.concatenate([answers[text] for text in range(len(batch))])
@@ -147,7 +147,9 @@ class OnnxModelKernel:
         mask = places < lengths[:, None]
         rows = (batch.offsets[texts, None] + places) * mask
         known = {IDS: batch.ids[rows], MASK: mask, TYPES: batch.types[rows], PROMPT: batch.prompt_tokens}
-        [y] = self._session.run({name: np.asarray(known[name], np.int64) for name in self._session.input_names})
+        [y] = self._session.run(
+            {name: np.asarray(known[name], np.int64) for name in self._session.input_names}
+        )
         return list(y[:, None]) if y.ndim == 2 else [y[at, :length] for at, length in enumerate(lengths)]
 
     def describe(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ _SMALL_BYTES = 1024
 _DIGEST_DIGITS = 16
 
 
-def write_files(lowered: Lowered, path: Path) -> None:
+def write_model(lowered: Lowered, path: Path) -> None:
     """Write the model, and a data file beside it if the weights do not fit inside."""
     if sum(piece.array.nbytes for piece in lowered.pieces.values()) > MAX_INLINE_BYTES:
         _write_data(lowered, path)
