@@ -184,6 +184,8 @@ class Abilities:
     must_always_win: bool = False  # whether a format that is slower for few tokens, or for many, is barred
     guards: bool = False  # whether `build` takes a graph with a guard
     own_gelu: bool = False  # whether its exact GELU is faster than the cheaper forms
+    # Each narrow `Attend.precision` that has a kernel, with its time as a share of float32 attention's.
+    attention: Mapping[str, float] = field(default_factory=dict)
 
 
 class Backend(Protocol):

@@ -9,9 +9,9 @@ from ffncc.backend import ModelKernel, find_backend
 from ffncc.compiler.check import Measurement, tolerance_for
 from ffncc.compiler.model_check import MODEL_TOLERANCE, ModelReference
 from ffncc.ir import Graph
+from ffncc.ir.dead_tokens import drop_dead_tokens
 from ffncc.ir.model import Attend, Call, Model
 from ffncc.passes import SIMPLIFY, pipeline
-from ffncc.passes.dead_tokens import drop_dead_tokens
 from ffncc.passes.driver import Pass, run_passes
 from ffncc.passes.quantize import precisions
 from ffncc.runtime.model import CompiledModel

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from ffncc.ir.graph import Graph
+from ffncc.ir.record import from_record, to_record
 from ffncc.ir.weights import Weight
 from ffncc.support.errors import ShapeError
 from ffncc.support.interface import Interface
@@ -210,6 +211,17 @@ class Model:
     def weights(self) -> tuple[Weight, ...]:
         return tuple(dict.fromkeys(weight for step in self.steps for weight in step.weights))
 
+    @cached_property
+    def all_weights(self) -> tuple[Weight, ...]:
+        """`weights`, followed by those that only the guards' exact graphs read."""
+        return tuple(dict.fromkeys([*self.weights, *(w for graph in self.graphs for w in graph.all_weights)]))
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is a language model in which no token depends on a later one."""
+        attentions = (step for step in self.steps if isinstance(step, Attend))
+        return self.interface.task == "language model" and all(step.causal for step in attentions)
+
     @property
     def parameters(self) -> int:
         return sum(weight.values.size for weight in self.weights)
@@ -219,5 +231,17 @@ class Model:
         changed = {graph: change(graph) for graph in self.graphs}
         steps = (
             dataclasses.replace(s, graph=changed[s.graph]) if isinstance(s, Call) else s for s in self.steps
+        )
+        return dataclasses.replace(self, steps=tuple(steps))
+
+    def without_weights(self) -> "Model":
+        """The model with a placeholder for each of `all_weights`, for work that needs only its structure."""
+        empty = {weight: Weight.zeros(weight.name, *weight.facts) for weight in self.all_weights}
+        model = self.with_graphs(
+            lambda g: from_record(to_record(g), [empty[w] for w in g.all_weights], g.name)
+        )
+        steps = (
+            dataclasses.replace(step, **{k: empty[v] for k, v in vars(step).items() if isinstance(v, Weight)})
+            for step in model.steps
         )
         return dataclasses.replace(self, steps=tuple(steps))

@@ -27,7 +27,7 @@ class NumberType:
 
     @property
     def run(self) -> int:
-        return math.lcm(self.terms, 32 // math.gcd(self.bits, 32)) if self.bits < 8 else self.terms
+        return math.lcm(self.terms, 32 // math.gcd(self.bits, 32)) if self.bits % 8 else self.terms
 
     @property
     def word_bytes(self) -> int:
@@ -172,14 +172,21 @@ class Int8Unsigned(Integer):
 
 @dataclass(frozen=True)
 class SubByteInteger(Integer):
-    """Weights of under 8 bits, which meet int8 inputs. Their step lets the rare large one be clipped.
+    """Weights whose bits do not fill the 8 or 16 that an instruction takes, so the rest hold more weights.
 
-    A run is bytes of offset weights. Each byte's low `bits` are a term in order, and the bits above them
-    are parts of the run's last four terms, lowest part first.
+    A run is units of `unit` bits, of offset weights. Each unit's low `bits` are a term in order, and the bits
+    above them are parts of the terms of one more lane, lowest part first.
     """
 
+    @property
+    def unit(self) -> int:
+        return 32 // self.terms
+
     def weight_steps(self, rows: Array) -> Array:
+        """Under 8 bits, the step is finer if clipping the rare large weight loses less."""
         unclipped = _largest(np.abs(rows)) / self.largest
+        if self.bits > 8:
+            return np.asarray(np.maximum(unclipped, _norm(rows) / (2 * Int16.input_norm(rows.shape[-1]))))
         candidates = [unclipped * np.float32(share) for share in (1, 0.88, 0.77, 0.67, 0.58)]
 
         def loss(step: Array) -> Array:
@@ -189,17 +196,21 @@ class SubByteInteger(Integer):
         return np.asarray(np.choose(np.argmin(list(map(loss, candidates)), axis=0), candidates))
 
     def pack(self, runs: Array, offset: int) -> Array:
-        words = (runs + offset).astype(np.uint8).reshape(*runs.shape[:-1], self.words + 1, 4)
-        shifts = np.arange(self.words, dtype=np.uint8)[:, None] * np.uint8(8 - self.bits)
-        parts = words[..., -1:, :] >> shifts << np.uint8(self.bits)
-        return np.asarray(words[..., :-1, :] | parts).reshape(*runs.shape[:-1], -1)
+        shifts = self._shifts()
+        words = (runs + offset).astype(shifts.dtype).reshape(*runs.shape[:-1], self.words + 1, self.terms)
+        parts = words[..., -1:, :] >> shifts << self.bits
+        return np.asarray(words[..., :-1, :] | parts).reshape(*runs.shape[:-1], -1).view(np.uint8)
 
     def unpack(self, packed: Array, offset: int) -> Array:
-        words = packed.reshape(*packed.shape[:-1], self.words, 4)
-        shifts = np.arange(self.words, dtype=np.uint8)[:, None] * np.uint8(8 - self.bits)
-        last = np.bitwise_or.reduce(words >> np.uint8(self.bits) << shifts, axis=-2, keepdims=True)
-        whole = np.concatenate([words & np.uint8((1 << self.bits) - 1), last], axis=-2)
-        return whole.reshape(*packed.shape[:-1], -1).astype(np.int8) - np.int8(offset)
+        shifts = self._shifts()
+        words = packed.view(shifts.dtype).reshape(*packed.shape[:-1], self.words, self.terms)
+        last = np.bitwise_or.reduce(words >> self.bits << shifts, axis=-2, keepdims=True)
+        whole = np.concatenate([words & (1 << self.bits) - 1, last], axis=-2)
+        return whole.reshape(*packed.shape[:-1], -1).astype(self.dtype) - offset
+
+    def _shifts(self) -> Array:
+        """Where each word's part lies in a term of the last lane."""
+        return np.arange(self.words, dtype=f"u{self.unit // 8}")[:, None] * (self.unit - self.bits)
 
 
 NUMBERS: dict[str, NumberType] = {
@@ -212,6 +223,7 @@ NUMBERS: dict[str, NumberType] = {
         Int16("int16", 16, np.dtype(np.int16), 2, largest=32767, offset=32767),
         Int8("int8", 8, np.dtype(np.int8), 4, largest=96, offset=96),
         Int8Unsigned("int8u", 8, np.dtype(np.int8), 4, largest=127, offset=127),
+        SubByteInteger("int12", 12, np.dtype(np.int16), 2, largest=2047, offset=2048),
         SubByteInteger("int6", 6, np.dtype(np.int8), 4, largest=31, offset=32),
         SubByteInteger("int4", 4, np.dtype(np.int8), 4, largest=7, offset=8),
     )

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from ffncc.ir.numbers import NUMBERS, NumberType
-from ffncc.ir.precision import Array, Format
+from ffncc.ir.precision import Array
 from ffncc.ir.record import Record, described_weights
-from ffncc.ir.weights import SLAB_SIZE, Weight
+from ffncc.ir.weights import SLAB_SIZE, Facts, Weight
+from ffncc.support.arrays import FLOAT32
+from ffncc.support.integers import round_up
 
-Facts = tuple[tuple[int, ...], str, Format | None]  # a weight's shape, dtype and format
+_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,38 @@ class VectorPlace:
 
     def unpack(self, memory: Array, name: str, facts: Facts) -> Weight:
         return Weight(name, _view(memory, self.offset, np.dtype(np.float32), facts[0]).astype(facts[1]))
+
+
+@dataclass(frozen=True)
+class TablePlace:
+    """Where a table lies: row by row in its own dtype, and then any scales of its rows."""
+
+    offset: int
+    cold: bool = False
+
+    @staticmethod
+    def scales_offset(table: Weight) -> int:
+        return round_up(table.values.nbytes, _LINE)
+
+    @classmethod
+    def size(cls, table: Weight) -> int:
+        return cls.scales_offset(table) + (0 if table.scales is None else table.scales.nbytes)
+
+    def _arrays(self, like: Weight, memory: Array) -> tuple[Array, Array | None]:
+        values, at = _view(memory, self.offset, like.values.dtype, like.shape), self.scales_offset(like)
+        return values, None if like.scales is None else _view(
+            memory, self.offset + at, FLOAT32, like.scales.shape
+        )
+
+    def pack(self, weight: Weight, memory: Array) -> None:
+        values, scales = self._arrays(weight, memory)
+        values[...] = weight.values
+        if scales is not None:
+            scales[...] = weight.scales
+
+    def unpack(self, memory: Array, name: str, facts: Facts) -> Weight:
+        values, scales = self._arrays(Weight.zeros(name, *facts), memory)
+        return Weight(name, values.copy(), facts[2], None if scales is None else scales.copy())
 
 
 @dataclass(frozen=True)
@@ -103,7 +137,7 @@ class MatrixPlace:
         return Weight(name, values, format, scales.reshape(*shape[:-1], self.groups).copy())
 
 
-Place = VectorPlace | MatrixPlace
+Place = VectorPlace | TablePlace | MatrixPlace
 Places = Sequence[tuple[int, Place]]  # each with the number of its weight, which may lie in several
 
 

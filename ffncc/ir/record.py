@@ -7,15 +7,13 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ffncc.ir.fused import members_of
 from ffncc.ir.graph import Graph, Guard
 from ffncc.ir.migrations import version1_graph
 from ffncc.ir.nodes import Input, Node
 from ffncc.ir.precision import Format
 from ffncc.ir.routing import Routing
-from ffncc.ir.weights import Weight
+from ffncc.ir.weights import Facts, Weight
 
 Record = dict[str, Any]
 
@@ -86,7 +84,7 @@ def _construct(kind: Any, fields: dict[str, Any]) -> Any:
     return kind(**fields)
 
 
-def described_weights(record: Record) -> list[tuple[tuple[int, ...], str, Format | None]]:
+def described_weights(record: Record) -> list[Facts]:
     """Each weight's shape, dtype and format."""
     described = []
     for entry in record["weights"]:
@@ -97,13 +95,7 @@ def described_weights(record: Record) -> list[tuple[tuple[int, ...], str, Format
 
 def placeholder_weights(record: Record) -> list[Weight]:
     """Zeros that take no memory, for work that needs only the graph's structure."""
-    weights = []
-    for place, (shape, dtype, format) in enumerate(described_weights(record)):
-        scales = None
-        if format and format.is_integer:
-            scales = np.broadcast_to(np.float32(0), format.scales_shape(shape))
-        weights.append(Weight(f"w{place}", np.broadcast_to(np.zeros((), dtype), shape), format, scales))
-    return weights
+    return [Weight.zeros(f"w{place}", *facts) for place, facts in enumerate(described_weights(record))]
 
 
 def from_record(record: Record, weights: Sequence[Weight], name: str = "block") -> Graph:

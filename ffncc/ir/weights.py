@@ -18,6 +18,7 @@ FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 SLAB_SIZE = 1 << 18
 
 Encoder = Callable[[Array], tuple[Array, Array | None]]  # from some rows to their values and scales
+Facts = tuple[tuple[int, ...], str, Format | None]  # all but the name and the values: shape, dtype and format
 Index = int | slice | tuple[int | slice, ...] | EllipsisType | Array
 
 
@@ -62,6 +63,20 @@ class Weight:
         if not weight.is_finite():
             raise InputError(f"{name}: holds NaN or infinity; expected numbers that are finite in float32")
         return weight
+
+    @classmethod
+    def zeros(
+        cls, name: str, shape: tuple[int, ...], dtype: npt.DTypeLike, format: Format | None
+    ) -> "Weight":
+        """A placeholder, which takes no memory."""
+        scales = None
+        if format and format.is_integer:
+            scales = np.broadcast_to(np.float32(0), format.scales_shape(shape))
+        return cls(name, np.broadcast_to(np.zeros((), dtype), shape), format, scales)
+
+    @property
+    def facts(self) -> "Facts":
+        return self.shape, self.values.dtype.name, self.format
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffncc.ir import Array, Format, Graph, MatMul, Node, Precision, Quantize, Rotate, Scale, Weight
-from ffncc.ir.numbers import SubByteInteger
 from ffncc.ir.rotation import rotate, size_for
 from ffncc.ir.weights import Encoder
 from ffncc.passes.compensate import compensated
@@ -61,7 +60,7 @@ class Rounding:
         return weight.rounded(format, self.encoder(format)) if format else weight
 
     def encoder(self, format: Format) -> Encoder:
-        if isinstance(format.number, SubByteInteger) and self.tokens is not None:
+        if format.number.bits < 8 and self.tokens is not None:
             encode = compensated(format, self.rotated_inputs(self.tokens))
             return lambda rows: encode(self.rotated_weights(rows))
         return lambda rows: format.encode(self.rotated_weights(rows), weights=True)

@@ -48,6 +48,45 @@ class PoolField(IntEnum):
 POOL_BYTES = 48 * WORD
 
 
+class ModelPort(IntEnum):
+    """A whole model's `ports`. Its `ffncc_run` takes the number of texts in place of that of tokens."""
+
+    IDS = 0  # int32, every text's end to end
+    TYPES = 1  # int32
+    OFFSETS = 2  # int64: where each text starts, from 0, and where the last ends. No text is empty.
+    ANSWERS = 3
+    PROMPT_TOKENS = 4  # a count
+    CACHES = 5  # 0, or the `CacheField` words of each text
+    FLOW = 6
+
+
+class Flow(IntEnum):
+    """What a whole model is asked for."""
+
+    ANSWERS = 0
+    NEXT_LOGITS = 1  # after each text's last token
+
+
+class ModelSetting(IntEnum):
+    """The first of a whole model's settings, which its callers read."""
+
+    TOKEN_SCRATCH = 0  # bytes more for each thread, for each token of the longest text with its cache
+    PAGE_BYTES = 1  # of a cache, for each PAGE_KEYS tokens; 0 if the model has no cache
+    ANSWERS_TEXTS = 2  # whether an answer is one row for a whole text
+
+
+class CacheField(IntEnum):
+    """One text's cache of keys and values. The caller adds a call's tokens to the length afterwards."""
+
+    PAGES = 0
+    LENGTH = 1
+
+
+CACHE_WORDS = len(CacheField)
+PAGE_KEYS = 256
+KEY_RUN = 16  # Keys are packed, masked and weighed in runs of so many: whole vectors on every target.
+
+
 class Copy(IntEnum):
     """The fields of one strided copy of `ffncc_repack`. The source's `Side` follows, then the destination's.
 

@@ -32,7 +32,7 @@ CopyTable = npt.NDArray[np.int64]  # a row for each `abi.Copy`
 
 @dataclass(frozen=True)
 class Build:
-    """All that a block needs to run on one target: in this process, from a file, or from C."""
+    """All that a block or a model needs to run on one target: in this process, from a file, or from C."""
 
     target: Target
     image: Image
@@ -58,14 +58,15 @@ def repacked(build: Build, copies: CopyTable, hot: Bytes, cold: Bytes) -> Build:
 _pointer_at, _DATA_OFFSET = ctypes.c_size_t.from_address, object.__basicsize__
 
 
-class NativeBlock:
-    """A kernel that runs a `Build` in this process."""
+def data_pointer(array: npt.NDArray[np.generic]) -> int:
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+class NativeCode:
+    """A `Build` in this process: its loaded code, its record, and the threads that run it."""
 
     def __init__(self, build: Build, threads: int) -> None:
         self.threads, self._borrowed = threads, 0
-        self._widths = (*build.ports.inputs.values(), *build.ports.outputs)
-        self._pack = struct.Struct(f"{len(self._widths)}P").pack
-        self._piece = int(np.clip(_WORK_AT_ONCE // len(build.weights), *_TOKENS_AT_ONCE))
         self._record = np.zeros(abi.BlockField.SETTINGS, np.int64)
         self.use(build)
 
@@ -110,7 +111,7 @@ class NativeBlock:
         if not build.target.runs_here:
             missing = ", ".join(sorted(set(build.target.features) - host_features()))
             raise UnsupportedError(
-                f"this block was built for {build.target.name}, and this CPU lacks "
+                f"this code was built for {build.target.name}, and this CPU lacks "
                 f"{missing or build.target.machine}; run it on such a CPU, or compile it with target='native'"
             )
         # Threads that call for the first time at once may each get here. All must use one image.
@@ -126,19 +127,33 @@ class NativeBlock:
     def _entry(self) -> Callable[..., None]:
         return self.loaded.function("ffncc_run", 5)
 
+    def _enter(self, ports: bytes, count: int, more_scratch: int = 0) -> None:
+        """Calls `ffncc_run`. Each thread gets `more_scratch` bytes beyond what the build states."""
+        entry, build, threads = self._entry, self.build, self.threads
+        if self._pool.threads < threads and not self._borrowed:
+            self._pool.grow(threads, self.loaded)
+        scratch = take_scratch(build.shared_scratch + threads * (build.thread_scratch + more_scratch))
+        entry(self._address, ports, count, threads, scratch[1])
+        SPARE_SCRATCH.append(scratch)
+
+
+class NativeBlock(NativeCode):
+    """A kernel that runs a block's `Build` in this process."""
+
+    def __init__(self, build: Build, threads: int) -> None:
+        self._widths = (*build.ports.inputs.values(), *build.ports.outputs)
+        self._pack = struct.Struct(f"{len(self._widths)}P").pack
+        self._piece = int(np.clip(_WORK_AT_ONCE // len(build.weights), *_TOKENS_AT_ONCE))
+        super().__init__(build, threads)
+
     def run(self, ports: Sequence[int], tokens: int) -> None:
         """Runs on the addresses of contiguous float32 rows: the inputs, then outputs that overlap nothing."""
         if tokens > self._piece:
             for first in range(0, tokens, self._piece):
                 starts = [port + 4 * width * first for port, width in zip(ports, self._widths, strict=True)]
                 self.run(starts, min(self._piece, tokens - first))
-            return
-        entry, build, threads = self._entry, self.build, self.threads
-        if self._pool.threads < threads and not self._borrowed:
-            self._pool.grow(threads, self.loaded)
-        scratch = take_scratch(build.shared_scratch + threads * build.thread_scratch)
-        entry(self._address, self._pack(*ports), tokens, threads, scratch[1])
-        SPARE_SCRATCH.append(scratch)
+        else:
+            self._enter(self._pack(*ports), tokens)
 
     def __call__(self, *inputs: Floats) -> list[Floats]:
         tokens, outputs, ports = len(inputs[0]), [], []

@@ -137,7 +137,13 @@ def test_products_at_the_extremes_do_not_saturate_in_any_precision(backend):
     graph = Block(WIDE, FeedForward(dense("up", up), dense("down", down), "relu")).graph()
     x = np.float32([[255, 255] + [0] * (WIDE - 2), [255] * WIDE])
     for precision, kernel in in_every_precision(graph, backend):
-        rtol = {"bfloat16": 2**-8, "int16": 1e-3, "int8": 0.03, "int8u": 0.03, "int6": 0.1, "int4": 0.3}.get(
-            str(precision.weights), 2**-16
-        )
+        rtol = {
+            "bfloat16": 2**-8,
+            "int16": 1e-3,
+            "int12": 3e-3,
+            "int8": 0.03,
+            "int8u": 0.03,
+            "int6": 0.1,
+            "int4": 0.3,
+        }.get(str(precision.weights), 2**-16)
         np.testing.assert_allclose(kernel(x)[0][:, 0], [64_770, 32_385 * WIDE], rtol, err_msg=str(precision))

@@ -29,7 +29,7 @@ def test_no_sum_of_int16_can_overflow_32_bits(rows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "error"), [("int16", 2e-4), ("int8", 0.0115), ("int6", 0.034), ("int4", 0.115)]
+    ("kind", "error"), [("int16", 2e-4), ("int12", 6e-4), ("int8", 0.0115), ("int6", 0.034), ("int4", 0.115)]
 )
 def test_gaussian_weights_lose_what_their_bits_allow(kind, error):
     rows = np.random.default_rng(0).standard_normal((64, 1024), np.float32)
@@ -39,7 +39,7 @@ def test_gaussian_weights_lose_what_their_bits_allow(kind, error):
 @pytest.mark.parametrize("number", NUMBERS.values(), ids=NUMBERS)
 def test_packing_takes_the_numbers_bits_and_loses_nothing(number):
     values = Format(number.name).encode(np.random.default_rng(0).standard_normal((5, 64)), weights=True)[0]
-    zero = number.offset if isinstance(number, Integer) and number.bits <= 8 else 0
+    zero = number.offset if isinstance(number, Integer) and number.bits < 16 else 0
     packed = number.pack(values.reshape(-1, number.run), zero)
     assert packed.nbytes * 8 == values.size * number.bits
     np.testing.assert_array_equal(number.unpack(packed, zero).reshape(values.shape), values)

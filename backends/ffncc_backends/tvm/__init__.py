@@ -3,11 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
+from ffncc.support.errors import UnsupportedError
+
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from ffncc.backend import Abilities, Backend, GpuCode, Kernel, Limits, Portable, SourceBackend
+    from ffncc.backend import (
+        Abilities,
+        Backend,
+        GpuCode,
+        Kernel,
+        Limits,
+        ModelKernel,
+        Portable,
+        SourceBackend,
+    )
     from ffncc.ir import Graph
+    from ffncc.ir.model import Model
     from ffncc.runtime.image import Image
     from ffncc.runtime.targets import Target
     from ffncc.support.options import Options
@@ -20,6 +32,14 @@ def _device(options: "Options") -> "Backend":
 
 def build(graph: "Graph", options: "Options") -> "Kernel":
     return _device(options).build(graph, options)
+
+
+def build_model(model: "Model", options: "Options") -> "ModelKernel":
+    if options.target == "cuda":
+        raise UnsupportedError(
+            "a whole model compiles only for CPUs; for a GPU, use accelerate on it in PyTorch"
+        )
+    return _device(options).build_model(model, options)
 
 
 def abilities(options: "Options") -> "Abilities":

@@ -28,9 +28,12 @@ def planned(graph, precision=None):
     )[-1].graph
 
 
-def kernel_for(graph, target="native", precision=None, threads=2):
+def runnable(target):
     found = find_target(target)
     if found.name not in TESTABLE:
         pytest.skip(f"this CPU does not run {target}")
-    found = found if found.runs_here else emulation.emulated(found)
-    return CpuKernel(planned(graph, precision), found, threads)
+    return found if found.runs_here else emulation.emulated(found)
+
+
+def kernel_for(graph, target="native", precision=None, threads=2):
+    return CpuKernel(planned(graph, precision), runnable(target), threads)

@@ -38,7 +38,7 @@ EXACT_CASES = [(target, *case) for target in FLOAT_TARGETS for case in EXACT]
 EXACT_CASES += [("amx", *case) for case in EXACT if "amx" in TESTABLE and "amx" not in RUNNABLE]
 _ONE_FOR_EACH_INSTRUCTION = {
     "avx512-bf16": [Precision(Format("bfloat16"), Format("bfloat16"))],
-    "avx512-vnni": [INT16, INT8, INT4],
+    "avx512-vnni": [INT16, INT8, INT4, Precision(Format("int16"), Format("int8"))],
     "avx512": [INT16, INT8],
     "avx2-vnni": [INT8],
     "generic": [INT16, INT8],

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
+from typing import TypeVar
 
 import ffncc.ir
 from ffncc.cache import cached_build, digest
@@ -16,6 +17,8 @@ from ffncc.runtime.targets import TARGETS, Target
 from ffncc.support.machine import allowed_threads, on_given_cores
 from ffncc_backends.tvm.cpu import worker
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
+
+Product = TypeVar("Product")
 
 
 @functools.cache
@@ -28,9 +31,13 @@ def compiler_digest() -> str:
     return digest(hashlib.sha256(sources).hexdigest(), version("apache-tvm"))
 
 
+def code_record(record: Record) -> Record:
+    """The part of a graph's record that decides its code. A guard's tolerance is in the weights."""
+    return record | {"guard": record["guard"] | {"tolerance": 0}} if "guard" in record else record
+
+
 def block_image(record: Record, target: Target) -> Image:
-    if "guard" in record:  # The tolerance is in the weights.
-        record = record | {"guard": record["guard"] | {"tolerance": 0}}
+    record = code_record(record)
     shapes = [weight["shape"] for weight in record["weights"] if len(weight["shape"]) > 1]
     label = " ".join("×".join(map(str, shape)) for shape in shapes[:8]) or "without matmuls"
     return build_image(("block", "emit_record", (record,)), record, target, f"block {label}")
@@ -40,6 +47,11 @@ def tile_image(form: MatMulForm, shape: TileShape, target: Target) -> Image:
     kind = "amx_tile" if form.amx else "vector_tile"
     label = f"tile {shape.rows}×{shape.vectors} for {form}"
     return build_image((kind, f"emit_{kind}", (form, shape)), repr((form, shape)), target, label)
+
+
+def step_image(request: worker.Request, label: str, target: Target) -> Image:
+    """The code of a model's driver, or of one of its steps that is no block."""
+    return build_image(request, repr(request), target, label)
 
 
 def repack_image(machine: str) -> Image:
@@ -56,7 +68,7 @@ def build_image(request: worker.Request, identity: object, target: Target, label
     return Image.from_bytes(cached_build(key, f"{target.name} {label}", lambda: worker.ask(request, target)))
 
 
-def build_together(builds: Sequence[Callable[[], Image]]) -> list[Image]:
+def build_together(builds: Sequence[Callable[[], Product]]) -> list[Product]:
     if len(builds) < 2:
         return [build() for build in builds]
     with on_given_cores(), ThreadPoolExecutor(min(worker.MOST_WORKERS, allowed_threads())) as pool:

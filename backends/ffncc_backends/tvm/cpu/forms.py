@@ -46,6 +46,8 @@ VNNI_INT8 = Instruction("VNNI", "int8", _VNNI, 0.26, unsigned_weights=True)
 VNNI_INT16 = Instruction("VNNI", "int16", _VNNI, 0.52)
 SHORT_SUMS = Instruction("pairs with 16-bit sums", "int8", ("avx2",), 0.38, True, spare_registers=1)
 INT16_PAIRS = Instruction("pairs", "int16", ("avx2",), 0.64, spare_registers=1)
+# The same instruction, with the inputs as its one unsigned operand.
+VNNI_UNSIGNED_INPUTS = Instruction("VNNI", "int8", _VNNI, 0.26)
 ARM_DOT = Instruction("dot products", "int8", ("dotprod",), 0.26)
 FMA = Instruction("FMA", "float32", (), 1)
 
@@ -88,7 +90,7 @@ class MatMulForm:
     @property
     def zero(self) -> int:
         """The zero point added to each stored integer. The sum of a token's inputs corrects for it."""
-        unsigned = self.instruction.unsigned_weights or isinstance(self.stored, SubByteInteger)
+        unsigned = self.instruction.unsigned_weights or self.converts_weights
         return self.stored.offset if unsigned and isinstance(self.stored, Integer) else 0
 
     @property
@@ -168,6 +170,13 @@ class TileShape:
     hint: int  # for those: 0 to read once, 2 into L2, 3 into L1
 
 
+def fits_registers(target: Target, form: MatMulForm, rows: int, vectors: int) -> bool:
+    """Whether a tile's sums and one row of weights fit in registers."""
+    available = 32 if target.lanes == 16 or target.machine == "aarch64" else 16
+    spare = form.instruction.spare_registers + (not target.features)
+    return rows * vectors + vectors + 1 + spare <= available
+
+
 def _form(target: Target, inputs: NumberType, stored: NumberType, large: bool) -> MatMulForm | None:
     for instruction in INSTRUCTIONS:
         if instruction.features and not any(map(target.has, instruction.features)):
@@ -176,8 +185,8 @@ def _form(target: Target, inputs: NumberType, stored: NumberType, large: bool) -
         if form.amx and not large:
             continue
         if isinstance(inputs, Integer) or isinstance(stored, Integer):
-            matches = stored == inputs or (isinstance(stored, SubByteInteger) and inputs.bits == 8)
-            if inputs == form.operand and matches:
+            narrower = isinstance(stored, SubByteInteger | Int8) and stored.bits < inputs.bits
+            if inputs == form.operand and form.integer and (stored == inputs or narrower):
                 return form
         elif instruction == AMX_BFLOAT16 or inputs == stored == form.operand:
             return form
@@ -216,7 +225,8 @@ _BYTE_TIME_FOR_A_LANE, _VALUE_TIME = 0.29, 15
 
 _OFFERS = [
     *[(None, "bfloat16"), ("bfloat16", "bfloat16"), ("bfloat16x2", "bfloat16x2"), ("bfloat16x2", None)],
-    *[("int16", "int16"), ("int8", "int8"), ("int8", "int6"), ("int8", "int4")],
+    *[("int16", "int16"), ("int16", "int12"), ("int16", "int8")],
+    *[("int8", "int8"), ("int8", "int6"), ("int8", "int4")],
 ]
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from ffncc.backend import Schedule
 from ffncc_backends.tvm.cpu import program as p
+from ffncc_backends.tvm.cpu.forms import fits_registers
 from ffncc_backends.tvm.cpu.program import Order, PackedOperand, Program
-from ffncc_backends.tvm.cpu.schedule import FEW_TOKENS, allowed_values, fits_registers, is_valid, knobs_of
+from ffncc_backends.tvm.cpu.schedule import FEW_TOKENS, allowed_values, is_valid, knobs_of
 
 _TILES_TRIED = 4
 Move = dict[str, int]
@@ -57,8 +58,8 @@ def _tiles(program: Program, operand: PackedOperand, tokens: int) -> list[Move]:
         (rows, vectors)
         for rows in values["tile_rows"] or [1]
         for vectors in values["tile_vectors"]
-        if fits_registers(program, operand.form, rows, vectors)
-        and (rows >= min(tokens, 14) or not fits_registers(program, operand.form, rows + 1, vectors))
+        if fits_registers(program.target, operand.form, rows, vectors)
+        and (rows >= min(tokens, 14) or not fits_registers(program.target, operand.form, rows + 1, vectors))
     ]
     shapes.sort(key=lambda shape: (shape[0] + shape[1]) / (shape[0] * shape[1]))
     return [{"tile_rows": rows, "tile_vectors": vectors} for rows, vectors in shapes[:_TILES_TRIED]]

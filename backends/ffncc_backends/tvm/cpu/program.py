@@ -64,6 +64,7 @@ class JobField(IntEnum):
     FIRST = 2  # token
     TOKENS = 3
     SECTION = 4
+    THREADS = 5
     JOINED = 16
     CLAIMED = 32
     FINISHED = 48

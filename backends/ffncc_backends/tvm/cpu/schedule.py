@@ -13,7 +13,7 @@ from ffncc.ir.numbers import Int8
 from ffncc.runtime.abi import LINE
 from ffncc.support.integers import ceil_div, round_up
 from ffncc_backends.tvm.cpu import program as p
-from ffncc_backends.tvm.cpu.forms import AMX_ROWS, AMX_VECTORS, FMA, MatMulForm, TileShape
+from ffncc_backends.tvm.cpu.forms import AMX_ROWS, AMX_VECTORS, FMA, MatMulForm, TileShape, fits_registers
 from ffncc_backends.tvm.cpu.program import Knob, Order, PackedOperand, Program
 
 ALL_THREADS = 1 << 16
@@ -83,14 +83,6 @@ def _least_unroll(form: MatMulForm) -> int:
     return Int8.SPAN // 4 if form.short_sums else max(1, form.stored.run // form.operand.terms)
 
 
-def fits_registers(program: Program, form: MatMulForm, rows: int, vectors: int) -> bool:
-    """Whether a tile's sums and one row of weights fit in registers."""
-    target = program.target
-    available = 32 if target.lanes == 16 or target.machine == "aarch64" else 16
-    spare = form.instruction.spare_registers + (not target.features)
-    return rows * vectors + vectors + 1 + spare <= available
-
-
 def _default_tile(program: Program, form: MatMulForm, tokens: int) -> tuple[int, int]:
     if form.amx:
         return AMX_ROWS, AMX_VECTORS
@@ -100,7 +92,7 @@ def _default_tile(program: Program, form: MatMulForm, tokens: int) -> tuple[int,
     few_tokens = FEW_TOKENS if form.converts_weights else 1
     if target.lanes == 8 and form.instruction == FMA and tokens > few_tokens:
         vectors = 3
-    rows = max(n for n in range(1, target.tile_rows + 1) if fits_registers(program, form, n, vectors))
+    rows = max(n for n in range(1, target.tile_rows + 1) if fits_registers(target, form, n, vectors))
     return min(tokens, rows), vectors
 
 
@@ -163,7 +155,9 @@ def is_valid(program: Program, schedule: Schedule, operands: Sequence[PackedOper
     for operand in operands or program.operands:
         knobs = knobs_of(schedule, operand)
         allowed = allowed_values(program, operand)
-        fits = operand.form.amx or fits_registers(program, operand.form, knobs.tile_rows, knobs.tile_vectors)
+        fits = operand.form.amx or fits_registers(
+            program.target, operand.form, knobs.tile_rows, knobs.tile_vectors
+        )
         if not fits or any(value not in allowed[name] for name, value in vars(knobs).items()):
             return False
     return True

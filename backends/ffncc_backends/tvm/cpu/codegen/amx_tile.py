@@ -124,7 +124,7 @@ class _AmxTile:
                         earlier, rests = rests, [let(rest - v.leading_bfloat16(rest)) for rest in rests]
                         self.module.store(pair(*earlier), target, at + piece * AMX_VECTORS * _TILE_BYTES)
                 else:
-                    self.module.store(integer_weights(v, form.stored, source, offset, row), target, at)
+                    self.module.store(integer_weights(v, form, source, offset, row), target, at)
                 yield
 
     def multiply(self, tile: Tile, halves: int) -> None:

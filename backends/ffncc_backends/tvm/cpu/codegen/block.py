@@ -8,7 +8,7 @@ from ffncc_backends.tvm.cpu.codegen import amx_tile
 from ffncc_backends.tvm.cpu.codegen.context import TaskContext
 from ffncc_backends.tvm.cpu.codegen.matmul import MatMulLoops
 from ffncc_backends.tvm.cpu.codegen.routing import sort_by_expert
-from ffncc_backends.tvm.cpu.codegen.threads import Threads
+from ffncc_backends.tvm.cpu.codegen.threads import TaskQueue, Threads
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     Module,
@@ -84,39 +84,29 @@ def _define_section(module: Module, program: Program, section: Section, threads:
     with module.function(name, 2) as [job, own]:
         tokens = module.word(job, JobField.TOKENS)
         chunk = even_share(tokens, module.word(job, JobField.SETTINGS + RangeSetting.CHUNK_TOKENS), 1)
-        ticket = Variable(module.atomic("add", job, JobField.CLAIMED, 1))
-        start, earlier = Variable(0), Variable(0)
+        queue = TaskQueue(threads, job)
         with steps(0, tokens, chunk) as first:
             context = TaskContext(module, program, section, job, own, first, minimum(chunk, tokens - first))
             for phase in numbered:
-                earlier.set(start.get())
+                queue.barrier()
                 for function, tasks in phase:
-                    with loop(1):
-                        stop = let(start.get() + _task_count(context, tasks))
-                        with T.While(ticket.get() < stop):
-                            threads.wait_for(job, JobField.FINISHED, earlier.get())
-                            call(function, job, own, first, context.count, ticket.get() - start.get())
-                            module.atomic("add", job, JobField.FINISHED, 1)
-                            ticket.set(module.atomic("add", job, JobField.CLAIMED, 1))
-                        start.set(stop)
+                    with loop(1), queue.tasks(_task_count(context, tasks)) as task:
+                        call(function, job, own, first, context.count, task)
 
 
 def _define_work(module: Module, program: Program, threads: Threads) -> None:
     amx = any(operand.form.amx for operand in program.operands)
-    with module.function("ffncc_work", 1) as [job]:
-        seat = module.atomic("add", job, JobField.JOINED, 1)
-        # A borrowed team may be larger than the scratch memory has room for.
-        with when(seat < module.word(job, JobField.SETTINGS + RangeSetting.THREADS)):
-            own = let(job + program.shared_scratch + seat * program.thread_scratch)
-            spare = let(own + (p.SUMS_BYTES + p.STAGING_BYTES))
-            with threads.default_floating_point(spare):
-                if amx:
-                    amx_tile.configure(module, spare, module.word(job, JobField.TOKENS))
-                for number in range(len(program.sections)):
-                    with when(equal(module.word(job, JobField.SECTION), number)):
-                        call(f"section{number}", job, own)
-                if amx:
-                    amx_tile.release()
+    with module.function("ffncc_work", 1) as [job], threads.seat(job) as seat:
+        own = let(job + program.shared_scratch + seat * program.thread_scratch)
+        spare = let(own + (p.SUMS_BYTES + p.STAGING_BYTES))
+        with threads.default_floating_point(spare):
+            if amx:
+                amx_tile.configure(module, spare, module.word(job, JobField.TOKENS))
+            for number in range(len(program.sections)):
+                with when(equal(module.word(job, JobField.SECTION), number)):
+                    call(f"section{number}", job, own)
+            if amx:
+                amx_tile.release()
 
 
 def _define_launch(module: Module, program: Program, threads: Threads) -> None:
@@ -133,16 +123,9 @@ def _define_launch(module: Module, program: Program, threads: Threads) -> None:
             rows = module.word(settings, at)
             with when(tokens < (AMX_HALF if operand.form.amx else rows * _EVENED_TILES)):
                 module.set_word(settings, at, even_share(tokens, rows, 1))
-        fields = {JobField.SECTION: section, JobField.TOKENS: tokens}
-        fields |= dict.fromkeys([JobField.JOINED, JobField.CLAIMED, JobField.FINISHED], 0)
-        for index, value in fields.items():
-            module.set_word(job, index, value)
-        work = module.word(block, BlockField.WORK)
-        borrowed = select(count > 1, module.word(block, BlockField.BORROWED), 0)
-        with when(equal(borrowed, 0)):
-            threads.launch(module.word(block, BlockField.POOL), work, job, count)
-        with when(borrowed > 0):
-            module.call_address(borrowed, work, job, 0, 0, count)
+        module.set_word(job, JobField.SECTION, section)
+        module.set_word(job, JobField.TOKENS, tokens)
+        threads.launch(job, count)
 
 
 def _define_run(module: Module, program: Program) -> None:

@@ -52,7 +52,7 @@ def emit_repack(target: Target) -> Module:
         def widen_halves(source: Expr, to: Expr) -> None:
             with steps(0, copy[Copy.BYTES], _VECTOR // 2) as at:
                 halves = let(T.Cast(vectors.ints, module.load("uint16x4", source, at)))
-                module.store(_widened(vectors, halves), to, 2 * at)
+                module.store(vectors.widened_float16(halves), to, 2 * at)
 
         conversions: dict[Conversion, Callable[[Expr, Expr], None]] = {
             Conversion.NONE: shift_bytes,
@@ -65,12 +65,3 @@ def emit_repack(target: Target) -> Module:
                 with when(equal(copy[Copy.CONVERSION], conversion)), loop(copy[Copy.WORDS]) as word:
                     convert(let(source + word * word_bytes[0]), let(to + word * word_bytes[1]))
     return module
-
-
-def _widened(vectors: Vectors, halves: Expr) -> Expr:
-    """The float32 bits of finite float16 numbers. The only target that needs this lacks F16C."""
-    integer = vectors.integer
-    size = let(halves & integer(0x7FFF))
-    normal = (size << integer(13)) + integer((127 - 15) << 23)
-    subnormal = vectors.bits(T.Cast(vectors.floats, size) * vectors.constant(2.0**-24))
-    return let(T.Select(size < integer(0x400), subnormal, normal) | (halves - size) << integer(16))

@@ -8,9 +8,21 @@ answer.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ffncc.runtime.abi import LINE, WORD, PoolField
+from ffncc.runtime.abi import LINE, WORD, BlockField, PoolField
 from ffncc.runtime.targets import Target
-from ffncc_backends.tvm.cpu.codegen.tir import Expr, Module, T, Variable, equal, let, steps, when
+from ffncc_backends.tvm.cpu.codegen.tir import (
+    Expr,
+    Module,
+    T,
+    Variable,
+    equal,
+    let,
+    loop,
+    select,
+    steps,
+    when,
+)
+from ffncc_backends.tvm.cpu.program import JobField
 
 # A pause takes 15 to 70 ns. Idle threads spin for about a millisecond, which bridges the Python between
 # two layers; a thread that waits for another spins for less, and then offers its core.
@@ -71,8 +83,27 @@ class Threads:
         yield
         load(saved)
 
-    def launch(self, pool: Expr, work: Expr, job: Expr, threads: Expr) -> None:
-        """Returns when `work(job)` has returned on this thread and on all that joined it."""
+    def launch(self, job: Expr, threads: Expr) -> None:
+        """Runs the block's `ffncc_work(job)` on up to `threads` threads, this one among them, and waits."""
+        module, block = self.module, self.module.word(job, JobField.BLOCK)
+        module.set_word(job, JobField.THREADS, threads)
+        for counter in (JobField.JOINED, JobField.CLAIMED, JobField.FINISHED):
+            module.set_word(job, counter, 0)
+        work = module.word(block, BlockField.WORK)
+        borrowed = select(threads > 1, module.word(block, BlockField.BORROWED), 0)
+        with when(equal(borrowed, 0)):
+            self._launch_on_pool(module.word(block, BlockField.POOL), work, job, threads)
+        with when(borrowed > 0):
+            module.call_address(borrowed, work, job, 0, 0, threads)
+
+    @contextmanager
+    def seat(self, job: Expr) -> Iterator[Expr]:
+        """Gives this thread its number in a job. A borrowed team may be larger than the job has seats for."""
+        seat = self.module.atomic("add", job, JobField.JOINED, 1)
+        with when(seat < self.module.word(job, JobField.THREADS)):
+            yield seat
+
+    def _launch_on_pool(self, pool: Expr, work: Expr, job: Expr, threads: Expr) -> None:
         module = self.module
         seats = Variable(0)
         with when(threads > 1), when(module.compare_and_swap(pool, PoolField.BUSY, 0, 1)):
@@ -119,3 +150,28 @@ class Threads:
             with steps(start, start + size, LINE) as line:
                 module.assembly("void", f"{flush} ($0)" if self.x86 else "dc civac, $0", "r,~{memory}", line)
             module.assembly("void", "mfence" if self.x86 else "dsb ish", "~{memory}")
+
+
+class TaskQueue:
+    """Emits one thread's walk through a job's tasks. They are numbered in one row, and claimed in turn."""
+
+    def __init__(self, threads: Threads, job: Expr) -> None:
+        self.threads, self.module, self.job = threads, threads.module, job
+        self.ticket = Variable(self.module.atomic("add", job, JobField.CLAIMED, 1))
+        self.start, self.earlier = Variable(0), Variable(0)
+
+    def barrier(self) -> None:
+        """Makes the tasks that follow wait for all those before."""
+        self.earlier.set(self.start.get())
+
+    @contextmanager
+    def tasks(self, count: Expr) -> Iterator[Expr]:
+        """Adds `count` tasks, and gives the number of each one that this thread claims."""
+        with loop(1):
+            stop = let(self.start.get() + count)
+            with T.While(self.ticket.get() < stop):
+                self.threads.wait_for(self.job, JobField.FINISHED, self.earlier.get())
+                yield let(self.ticket.get() - self.start.get())
+                self.module.atomic("add", self.job, JobField.FINISHED, 1)
+                self.ticket.set(self.module.atomic("add", self.job, JobField.CLAIMED, 1))
+            self.start.set(stop)

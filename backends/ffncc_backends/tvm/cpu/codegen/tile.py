@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ffncc.ir.numbers import NumberType, SubByteInteger
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, instruction, let, pointer, when
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
+from ffncc_backends.tvm.cpu.forms import MatMulForm
 
 READ_ONCE, INTO_L2, INTO_L1 = 0, 2, 3  # LLVM's degrees of locality
 
@@ -49,19 +50,29 @@ def widened_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, t
     return v.from_bits(lanes & v.integer(-(1 << 16)) if term % 2 else lanes << v.integer(16))
 
 
-def integer_weights(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, word: int) -> Expr:
-    """Loads one word of terms for each lane, unpacked. `word` counts from the run at byte `offset`."""
+def integer_weights(v: Vectors, form: MatMulForm, strip: Expr, offset: Expr, word: int) -> Expr:
+    """Loads a word of the instruction's terms for each lane. `word` counts from the run at byte `offset`."""
+    if form.stored.terms == form.operand.terms:
+        return _unpacked(v, form.stored, strip, offset, word)
+    four = T.reinterpret(f"int8x{v.bytes}", _unpacked(v, form.stored, strip, offset, word // 2))
+    firsts = range(word % 2 * 2, v.bytes, 4)
+    order = [place for first in firsts for place in (first, v.bytes, first + 1, v.bytes)]
+    return let(T.reinterpret(v.ints, T.Shuffle([let(four), T.Broadcast(T.int8(0), v.bytes)], order)))
+
+
+def _unpacked(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, word: int) -> Expr:
     if not isinstance(stored, SubByteInteger):
         return v.module.load(v.ints, strip, offset + word * v.bytes)
+    every_unit = 0x01010101 if stored.unit == 8 else 0x00010001
 
     def bits(place: int, shift: int, mask: int) -> Expr:
         loaded = v.module.load(v.ints, strip, offset + (run * stored.words + place) * v.bytes)
-        return (v.shift_right(loaded, shift) if shift else loaded) & v.integer(mask * 0x01010101)
+        return (v.shift_right(loaded, shift) if shift else loaded) & v.integer(mask * every_unit)
 
     run, place = divmod(word, stored.words + 1)
     if place < stored.words:
         return let(bits(place, 0, (1 << stored.bits) - 1))
-    size = 8 - stored.bits
+    size = stored.unit - stored.bits
     parts = [
         bits(part, stored.bits - part * size, (1 << size) - 1 << part * size) for part in range(stored.words)
     ]

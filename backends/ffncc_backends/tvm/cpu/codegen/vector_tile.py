@@ -47,10 +47,10 @@ def emit_vector_tile(target: Target, form: MatMulForm, shape: TileShape) -> Modu
     can_stage = form.converts_weights and tallest > 2
     for rows in range(1, tallest + 1):
         with module.function(f"rows{rows}", arity) as arguments:
-            _VectorTile(v, form, shape, Tile(*arguments), staged=False).multiply(rows)
+            VectorTile(v, form, shape, Tile(*arguments)).multiply(rows)
     if can_stage:
         with module.function("rows0", arity) as arguments:
-            _VectorTile(v, form, shape, Tile(*arguments), staged=True).multiply(tallest)
+            VectorTile(v, form, shape, Tile(*arguments), staged=True).multiply(tallest)
     with module.function("tile", arity) as arguments:
         tile = Tile(*arguments)
         staged = T.And(tile.tiles * tile.in_turn * tallest >= _ROWS_WORTH_STAGING, tile.rows >= tallest)
@@ -59,16 +59,19 @@ def emit_vector_tile(target: Target, form: MatMulForm, shape: TileShape) -> Modu
     return module
 
 
-class _VectorTile:
+class VectorTile:
     """Emits one variant of a tile. Each turn of its loop takes `shape.unroll` 32-bit words of each row."""
 
-    def __init__(self, v: Vectors, form: MatMulForm, shape: TileShape, tile: Tile, staged: bool) -> None:
+    def __init__(
+        self, v: Vectors, form: MatMulForm, shape: TileShape, tile: Tile, staged: bool = False
+    ) -> None:
         self.v, self.module, self.form, self.shape = v, v.module, form, shape
         self.tile, self.staged = tile, staged
         self.turns_in_a_chunk = _WORDS_IN_A_CHUNK // shape.unroll
         self.turn_bytes = form.chunk_bytes(v.lanes) // self.turns_in_a_chunk  # of one strip
 
-    def multiply(self, rows: int) -> None:
+    def multiply(self, rows: int, turns: Expr = None) -> None:
+        """Sums the tile's chunks or, for a sum that is not whole chunks, so many `turns`."""
         tile, form, shape = self.tile, self.form, self.shape
         if self.staged:
             with when(tile.index < 1):
@@ -76,7 +79,7 @@ class _VectorTile:
         self.strips = [let(tile.weights + tile.strip_bytes * strip) for strip in range(shape.vectors)]
         row_bytes = form.line_bytes if shape.packed else tile.row_bytes
         self.rows = [let(tile.inputs + row * row_bytes) for row in range(rows)]
-        self.turns = let(tile.chunks * self.turns_in_a_chunk)
+        self.turns = let(tile.chunks * self.turns_in_a_chunk) if turns is None else turns
         # Between them the tiles prefetch all of the next panel, spread evenly over their turns.
         self.pace = ceil_div(self.turn_bytes, tile.tiles) if shape.prefetch else 0
         self.ahead = Variable(tile.ahead - tile.weights + tile.index * self.turns * self.pace)
@@ -148,8 +151,9 @@ class _VectorTile:
                 prefetch(strip, turn * self.turn_bytes + (shape.distance + line * LINE), shape.hint)
 
     def _weights(self, strip: Expr, turn: Expr, word: int) -> Expr:
-        read = widened_weights if self.form.instruction == forms.FMA else integer_weights
-        return read(self.v, self.form.stored, strip, turn * self.turn_bytes, word)
+        if self.form.instruction == forms.FMA:
+            return widened_weights(self.v, self.form.stored, strip, turn * self.turn_bytes, word)
+        return integer_weights(self.v, self.form, strip, turn * self.turn_bytes, word)
 
     def _staged_at(self, turn: Expr, word: int, strip: int) -> Expr:
         return ((turn * self.shape.unroll + word) * self.shape.vectors + strip) * self.v.bytes
@@ -206,7 +210,9 @@ class _VectorTile:
                 return v.bfloat16_dot(total, x, w)
             case forms.ARM_DOT:
                 return intrinsic(v.ints, "aarch64.neon.sdot", total, self._as(8, w), self._as(8, x))
-            case forms.VNNI_INT8 | forms.VNNI_INT16:
+            case forms.VNNI_INT8 | forms.VNNI_INT16 | forms.VNNI_UNSIGNED_INPUTS:
+                if self.form.instruction == forms.VNNI_UNSIGNED_INPUTS:
+                    x, w = w, x
                 name = f"x86.avx512.{'vpdpbusd' if bits == 8 else 'vpdpwssd'}.{32 * v.lanes}"
                 return intrinsic(v.ints, name, total, self._as(bits, w), self._as(bits, x))
         for shift in range(0, 32, bits):

@@ -91,6 +91,24 @@ class Vectors:
         half = self.integer(0x7FFF) + (self.shift_right(self.bits(x), 16) & self.integer(1))
         return let(T.Select(T.EQ(x, x), self.leading_bfloat16(self.from_bits(self.bits(x) + half)), x))
 
+    def as_bfloat16(self, x: Expr) -> Expr:
+        """Rounds to bfloat16, and gives its 16 bits for each lane."""
+        return T.Cast(f"int16x{self.lanes}", self.shift_right(self.bits(self.nearest_bfloat16(x)), 16))
+
+    def widened_float16(self, halves: Expr) -> Expr:
+        """The float32 bits of finite float16 numbers, with no need of F16C."""
+        integer = self.integer
+        size = let(halves & integer(0x7FFF))
+        normal = (size << integer(13)) + integer((127 - 15) << 23)
+        subnormal = self.bits(T.Cast(self.floats, size) * self.constant(2.0**-24))
+        return let(T.Select(size < integer(0x400), subnormal, normal) | (halves - size) << integer(16))
+
+    def interleaved(self, a: Expr, b: Expr, half: int) -> Expr:
+        """Within each four lanes, takes one half of `a` and of `b` in turns."""
+        firsts = range(2 * half, self.lanes, 4)
+        order = [first + lane + side for first in firsts for lane in (0, 1) for side in (0, self.lanes)]
+        return let(T.Shuffle([a, b], order))
+
     def leading_halves(self) -> Callable[[Expr, Expr], Expr]:
         """Returns a function that pairs two vectors' leading bfloat16 in each lane. Needs AVX-512."""
         # One masked byte shuffle. Left to itself, LLVM picks a permutation that costs three times as much.
@@ -122,11 +140,11 @@ class Vectors:
             x = combine(T.Shuffle([x], list(range(lanes))), T.Shuffle([x], list(range(lanes, 2 * lanes))))
         return let(x)
 
-    def inside(self, column: Expr, width: int) -> Expr:
+    def inside(self, column: Expr, width: Expr) -> Expr:
         """Returns the mask of the lanes from `column` on that are below `width`."""
         return T.LT(T.Ramp(T.int32(0), T.int32(1), self.lanes), self.splat(T.Cast("int32", width - column)))
 
-    def load_row(self, row: Expr, column: Expr, width: int, ragged: bool) -> Expr:
+    def load_row(self, row: Expr, column: Expr, width: Expr, ragged: bool) -> Expr:
         """Loads a vector. With `ragged`, lanes past `width` are 0 and their memory is not touched."""
         if not ragged:
             return self.module.load(self.floats, row, column * 4)
@@ -140,10 +158,10 @@ class Vectors:
             value.set(self.module.llvm(self.floats, body, row + column * 4, self.inside(column, width)))
         return let(value.get())
 
-    def store_row(self, value: Expr, row: Expr, column: Expr, width: int) -> None:
+    def store_row(self, value: Expr, row: Expr, column: Expr, width: Expr) -> None:
         with when(column + self.lanes <= width):
             self.module.store(value, row, column * 4)
-        if width % self.lanes:
+        if not isinstance(width, int) or width % self.lanes:
             with when(column + self.lanes > width):
                 masked = f"@llvm.masked.store.v{self.lanes}f32.p0(<{self.lanes} x float> %a2, ptr %p, i32 4, "
                 body = f"%p = inttoptr i64 %a0 to ptr\ncall void {masked}<{self.lanes} x i1> %a1)"

@@ -17,6 +17,13 @@ def drop_dead_tokens(model: Model) -> Model:
     return dataclasses.replace(model, steps=tuple(steps))
 
 
+def next_token_model(model: Model) -> Model:
+    """The model that gives only the logits after each text's last token. It shares `model`'s graphs."""
+    last = Pool((f"{model.output}.next",), (model.output,), "last")
+    interface = dataclasses.replace(model.interface, task="classifier")
+    return drop_dead_tokens(Model(model.name, (*model.steps, last), interface))
+
+
 def _move_one_choice(steps: list[Step]) -> list[Step] | None:
     for place, step in enumerate(steps):
         readers = [reader for reader in steps[place + 1 :] if set(reader.inputs) & set(step.outputs)]

@@ -1,0 +1,120 @@
+"""The data that describes how the CPU runs a whole model: a table of steps, and what each one's code is.
+
+Every step's code has a block's `ffncc_run`, and one driver calls them in turn for a group of texts. The table
+is in the build's settings, so one driver serves every model.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ffncc.runtime.abi import ModelSetting
+from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout
+
+JOB_BYTES = 4096  # at the start of a scratch
+ROWS_MULTIPLE = 16  # A value has room for a multiple of so many rows, so the next starts on a cache line.
+ANSWERS = -1  # in place of a value's offset: the caller's array
+
+
+class DriverSetting(IntEnum):
+    """Indexes the driver's settings, which follow those that its callers read. Then each flow has a word."""
+
+    GROUP_TOKENS = len(ModelSetting)  # about how many tokens go through all the steps together
+    # Each thread takes groups of its own if it then has this many tokens. Else all threads share each step.
+    SOLO_TOKENS = GROUP_TOKENS + 1
+    ROW_BYTES = GROUP_TOKENS + 2  # of one token's values
+    HEADER_BYTES = GROUP_TOKENS + 3  # for a thread's group, ports and step record
+    STEP_SCRATCH = GROUP_TOKENS + 4  # for each thread, beside what grows with the longest text
+    FLOWS = GROUP_TOKENS + 5  # where each flow starts among the settings
+
+
+class FlowField(IntEnum):
+    """Indexes the words of a flow, which is a list of steps. Its steps follow."""
+
+    STEPS = 0
+    ANSWER_BYTES = 1  # of a row
+    PER_TEXT = 2  # whether each text has one row of answers
+
+
+class StepField(IntEnum):
+    """Indexes the words of a step. Each port's offset in a token's values follows."""
+
+    RUN = 0  # where the step's functions are, from the driver's ffncc_work
+    WORK = 1
+    WEIGHTS = 2  # where its weights are, within the model's
+    COLD_WEIGHTS = 3
+    SETTINGS = 4  # where its settings start among the model's
+    SETTING_COUNT = 5
+    PER_TEXT = 6  # whether it is run on a row for each text
+    PORTS = 7
+
+
+class GroupField(IntEnum):
+    """Indexes the words that tell a step about its texts. They lie just before its ports."""
+
+    IDS = 0  # of the whole batch
+    TYPES = 1
+    OFFSETS = 2  # from the group's first text on
+    CACHES = 3  # likewise, or 0
+    TEXTS = 4
+    LONGEST = 5  # the most keys of any text
+    PROMPT_TOKENS = 6
+
+
+class AttentionSetting(IntEnum):
+    """Indexes an attention step's settings. Layers that differ only in these share their code."""
+
+    BEFORE = 0  # how many earlier keys a query sees
+    AFTER = 1
+    ONLY = 2  # a place in `ONLY`
+    CACHE_OFFSET = 3  # of this layer within a page of a cache
+    PAGE_BYTES = 4
+
+
+ONLY = (None, "first", "last")
+EVERY_KEY = 1 << 40
+
+
+@dataclass(frozen=True)
+class TableCode:
+    """What code that reads a table depends on. Each row's scale, if it has one, is at `scales_offset`."""
+
+    rows: int
+    width: int
+    dtype: str
+    scales_offset: int | None
+
+
+@dataclass(frozen=True)
+class LookupCode:
+    """What a lookup's code depends on."""
+
+    table: TableCode
+    by: str
+    first_row: int
+    padding_id: int | None
+
+
+@dataclass(frozen=True)
+class PoolCode:
+    """What a pool's code depends on."""
+
+    width: int
+    kind: str
+    skips_prompt: bool
+    padding_id: int | None
+
+
+@dataclass(frozen=True)
+class AttentionCode:
+    """What an attention's code depends on. `vectors` are the offsets of its bias and norms, by field name."""
+
+    layout: AttentionLayout
+    heads: int
+    kv_heads: int
+    scale: float
+    cap: float | None
+    angles: int  # the number of cosines
+    distances: int  # in a row of the bias
+    norm_eps: float
+    centres: bool  # whether integer keys lose their mean, which makes them depend on later tokens
+    vectors: tuple[tuple[str, int], ...]

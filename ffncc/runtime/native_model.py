@@ -1,0 +1,73 @@
+"""The kernel that runs a whole model's machine code, and a language model's cache of keys and values."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from ffncc.runtime.abi import KEY_RUN, PAGE_KEYS, Flow, ModelPort, ModelSetting
+from ffncc.runtime.block import NativeCode, data_pointer
+from ffncc.runtime.memory import address_of, allocate
+from ffncc.support.arrays import FLOAT32, Array
+from ffncc.support.batch import Batch
+from ffncc.support.errors import UnsupportedError
+from ffncc.support.integers import ceil_div
+
+_pack_ports = struct.Struct(f"{len(ModelPort)}q").pack
+
+
+class PagedCache:
+    """One text's keys and values in every layer, in pages that the model's code lays out."""
+
+    def __init__(self, page_bytes: int) -> None:
+        self.length = self._capacity = self.address = 0
+        self._page_bytes, self._memory = page_bytes, np.empty(0, np.uint8)
+
+    def truncate(self, length: int) -> None:
+        if length < self.length:  # The code clears a run of keys only when it starts that run.
+            self.length = length - length % KEY_RUN
+
+    def reserve(self, length: int) -> None:
+        """Makes room for `length` keys. Pages take no memory until they are written."""
+        if length > self._capacity:
+            pages, used = 2 * ceil_div(length, PAGE_KEYS), ceil_div(self.length, PAGE_KEYS) * self._page_bytes
+            memory = allocate(pages * self._page_bytes)
+            memory[:used] = self._memory[:used]
+            self._memory, self.address, self._capacity = memory, address_of(memory), pages * PAGE_KEYS
+
+
+class NativeModel(NativeCode):
+    """A kernel that runs a whole model's `Build` in this process."""
+
+    def __call__(self, batch: Batch) -> Array:
+        texts = len(batch.offsets) - 1
+        rows = texts if self.build.settings[ModelSetting.ANSWERS_TEXTS] else len(batch.ids)
+        longest = len(batch.ids) if texts == 1 else int(batch.lengths.max())
+        return self._answers(batch, rows, longest, Flow.ANSWERS)
+
+    def _answers(self, batch: Batch, rows: int, longest: int, flow: Flow, caches: int = 0) -> Array:
+        answers = np.empty((rows, self.build.ports.outputs[0]), FLOAT32)
+        arrays = map(data_pointer, (batch.ids, batch.types, batch.offsets, answers))
+        ports = _pack_ports(*arrays, batch.prompt_tokens, caches, flow)
+        self._enter(ports, len(batch), longest * self.build.settings[ModelSetting.TOKEN_SCRATCH])
+        return answers
+
+    def new_cache(self) -> PagedCache:
+        if not (page_bytes := self.build.settings[ModelSetting.PAGE_BYTES]):
+            raise UnsupportedError("only a causal language model keeps a cache of keys and values")
+        return PagedCache(page_bytes)
+
+    def next_logits(self, batch: Batch, caches: Sequence[PagedCache]) -> Array:
+        """The logits have the same bits as the last row of a call on the whole text."""
+        offsets = batch.offsets.tolist()
+        lengths = [
+            cache.length + stop - start
+            for cache, start, stop in zip(caches, offsets, offsets[1:], strict=False)
+        ]
+        for cache, length in zip(caches, lengths, strict=True):
+            cache.reserve(length)
+        table = np.array([(cache.address, cache.length) for cache in caches], np.int64)
+        logits = self._answers(batch, len(caches), max(lengths), Flow.NEXT_LOGITS, data_pointer(table))
+        for cache, length in zip(caches, lengths, strict=True):
+            cache.length = length
+        return logits
