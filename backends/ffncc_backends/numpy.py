@@ -1,13 +1,14 @@
 """The NumPy backend: the IR's own meaning, computed in float32."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ffncc.backend import Abilities
+from ffncc.backend import Abilities, KeyValueCache
 from ffncc.ir import Array, Graph, Weight
-from ffncc.ir.model import Model
-from ffncc.ir.model_reference import answers_of
+from ffncc.ir.model import Attend, Model, Step
+from ffncc.ir.model_reference import answers_of, attend, compute_step, run_steps
 from ffncc.ir.reference import outputs_of
 from ffncc.support.batch import Batch
 from ffncc.support.errors import InputError
@@ -58,6 +59,49 @@ class NumpyModel:
         return _RUNTIME
 
 
+@dataclass
+class NumpyCache:
+    """A text's ids so far, and for each attention the keys, values and angles that it was given."""
+
+    ids: list[int] = field(default_factory=list)
+    inputs: dict[Step, list[Array]] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return len(self.ids)
+
+    def truncate(self, length: int) -> None:
+        del self.ids[length:]
+        self.inputs = {step: [rows[:length] for rows in kept] for step, kept in self.inputs.items()}
+
+
+class NumpyDecoder(NumpyModel):
+    """A language model's kernel, which also says what a cache means."""
+
+    def new_cache(self) -> KeyValueCache:
+        return NumpyCache()
+
+    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache]) -> Array:
+        texts = zip(caches, batch.rows(), strict=True)
+        return np.stack([self._extend(cache, batch.ids[rows]) for cache, rows in texts])
+
+    @np.errstate(all="ignore")
+    def _extend(self, cache: KeyValueCache, ids: Array) -> Array:
+        assert isinstance(cache, NumpyCache)
+        cache.ids += ids.tolist()
+        text = Batch.of([cache.ids])
+
+        def run(step: Step, inputs: list[Array]) -> list[Array]:
+            if not isinstance(step, Attend):  # A step without inputs reads the whole text's ids.
+                return [rows[-len(ids) :] for rows in compute_step(step, inputs, text, np.float32)]
+            q, *new = inputs
+            earlier = cache.inputs.get(step, [rows[:0] for rows in new])
+            cache.inputs[step] = [np.concatenate(both) for both in zip(earlier, new, strict=True)]
+            return [attend(step, q, *cache.inputs[step])]
+
+        return np.array(run_steps(self.model, run)[-1])
+
+
 def _require_native(options: Options) -> None:
     if options.target != "native":
         raise InputError(f"target is {options.target!r}, but the numpy backend has only 'native'")
@@ -70,7 +114,7 @@ def build(graph: Graph, options: Options) -> NumpyKernel:
 
 def build_model(model: Model, options: Options) -> NumpyModel:
     _require_native(options)
-    return NumpyModel(model)
+    return (NumpyDecoder if model.interface.task == "language model" else NumpyModel)(model)
 
 
 def abilities(options: Options) -> Abilities:

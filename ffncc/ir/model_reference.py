@@ -46,7 +46,7 @@ def compute_step(step: Step, inputs: list[Array], batch: Batch, dtype: npt.DType
         case Attend():
             q, *others = inputs
             texts = [
-                _attend(step, q[text, None] if step.only else q[rows], *(each[rows] for each in others))
+                attend(step, q[text, None] if step.only else q[rows], *(each[rows] for each in others))
                 for text, rows in enumerate(batch.rows())
             ]
             return [np.concatenate(texts)]
@@ -65,11 +65,11 @@ def _table_rows(step: Lookup, batch: Batch) -> Array:
     return np.asarray(step.first_row - 1 + counts * counted)
 
 
-def _attend(step: Attend, q: Array, k: Array, v: Array, angles: Array | None = None) -> Array:
-    """Attention within one text."""
+def attend(step: Attend, q: Array, k: Array, v: Array, angles: Array | None = None) -> Array:
+    """Attention within one text. If there are fewer queries than keys, they are the last tokens'."""
     length, head_dim = len(k), q.shape[1] // step.heads
     keys = np.arange(length)
-    queries = {None: keys, "first": keys[:1], "last": keys[-1:]}[step.only]
+    queries = {None: keys[length - len(q) :], "first": keys[:1], "last": keys[-1:]}[step.only]
 
     def by_head(rows: Array, norm: Weight | None, positions: Array | None) -> Array:
         """From (tokens, channels) to (kv_heads, heads in a group, tokens, head_dim)."""

@@ -3,7 +3,7 @@
 import itertools
 import reprlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -35,31 +35,35 @@ def id_lists(name: str, values: Any) -> tuple[list[Ids], bool]:
     return [as_list(f"{name}[{at}]", text, "a list of whole numbers") for at, text in enumerate(texts)], False
 
 
-def checked_batch(interface: Interface, ids: Sequence[Ids], types: Sequence[Ids] | None = None) -> Batch:
+def checked_batch(
+    interface: Interface,
+    ids: Sequence[Ids],
+    types: Sequence[Ids] | None = None,
+    prompt_tokens: int = 0,
+    fewest: int = 1,
+) -> Batch:
     """Packs the ids, or raises an InputError that names the first that the model cannot take."""
-    lengths = list(map(len, ids))
-    if lengths and not 0 < min(lengths) <= max(lengths) <= interface.max_length:
-        at = next(at for at, length in enumerate(lengths) if not 0 < length <= interface.max_length)
-        raise InputError(
-            f"ids[{at}]: has {lengths[at]:,} tokens; this model takes from 1 to {interface.max_length:,}"
-        )
+    lengths, most = list(map(len, ids)), interface.max_length
+    if lengths and not fewest <= min(lengths) <= max(lengths) <= most:
+        at = next(at for at, length in enumerate(lengths) if not fewest <= length <= most)
+        raise InputError(f"ids[{at}]: has {lengths[at]:,} tokens; this model takes from 1 to {most:,}")
     if types is not None and list(map(len, types)) != lengths:
         raise ShapeError("token_types: differs from the ids in shape; give one type for each id")
-    packed = _packed("ids", ids, interface.vocabulary)
-    reads_types = types and interface.token_types
-    return Batch(
-        packed,
-        _packed("token_types", types or (), interface.token_types) if reads_types else np.zeros_like(packed),
-        np.array([0, *itertools.accumulate(lengths)], np.int64),
-    )
+    packed = checked_ids(ids, interface.vocabulary, "ids[{}]".format)
+    if types and interface.token_types:
+        packed_types = checked_ids(types, interface.token_types, "token_types[{}]".format)
+    else:
+        packed_types = np.zeros(len(packed), np.int32)
+    return Batch(packed, packed_types, np.array([0, *itertools.accumulate(lengths)], np.int64), prompt_tokens)
 
 
-def _packed(name: str, lists: Sequence[Ids], limit: int) -> Array:
+def checked_ids(lists: Sequence[Ids], limit: int, name: Callable[[int], str]) -> Array:
+    """The lists end to end as int32, if all their items are whole numbers from 0 to below `limit`."""
+    flat = lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
     try:
-        # Unlike NumPy, `array` refuses fractions and negative numbers.
-        packed = np.frombuffer(array("I", list(itertools.chain.from_iterable(lists))), np.uint32)
-        if packed.max(initial=0) < limit:
-            return packed.view(np.int32)
+        packed = array("I", flat)  # Unlike NumPy, this refuses fractions and negative numbers.
+        if not flat or max(flat) < limit:
+            return np.frombuffer(packed, np.int32)
     except (TypeError, OverflowError):
         pass
     text, place, value = next(
@@ -69,5 +73,5 @@ def _packed(name: str, lists: Sequence[Ids], limit: int) -> Array:
         if not (isinstance(value, Integral) and 0 <= int(value) < limit)
     )
     raise InputError(
-        f"{name}[{text}][{place}]: is {reprlib.repr(value)}; expected a whole number from 0 to {limit - 1}"
+        f"{name(text)}[{place}]: is {reprlib.repr(value)}; expected a whole number from 0 to {limit - 1}"
     )

@@ -2,26 +2,45 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from ffncc.backend import ModelKernel
-from ffncc.runtime.ids import checked_batch, id_lists
+from ffncc.runtime.ids import as_list, checked_batch, id_lists
 from ffncc.runtime.model_report import ModelReport
+from ffncc.runtime.pieces import prepared_ahead, text_pieces
+from ffncc.runtime.tokenizer import TextTokenizer
 from ffncc.support.arrays import Array
 from ffncc.support.batch import Batch
-from ffncc.support.errors import UnsupportedError, raise_if_out_of_memory
+from ffncc.support.errors import InputError, UnsupportedError, raise_if_out_of_memory
 from ffncc.support.interface import Interface
 from ffncc.support.machine import default_threads
 from ffncc.support.options import Options
+from ffncc.support.progress import progress_bar
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from ffncc.runtime.generation.generator import TextGenerator
 
 # Ctrl-C is seen between a kernel's calls, so each gets about half a second's work for each thread.
 _FLOPS_AT_ONCE = 4e10
 # Fewer tokens would wait for the weights, and more would only hold memory.
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 32768
+# The method that takes each kind of model's text.
+VERBS = {
+    "embedder": "encode",
+    "token embedder": "encode",
+    "classifier": "predict",
+    "tagger": "predict",
+    "language model": "generate",
+}
 
 
 class CompiledModel:
@@ -33,7 +52,9 @@ class CompiledModel:
         self.kernel, self.interface, self.report = kernel, interface, report
         self.options = dataclasses.replace(options, sample=None)
         self._redone_by_checks: int = getattr(kernel, "redone", 0)
-        tokens = _FLOPS_AT_ONCE * (options.threads or default_threads()) / max(1, report.flops_per_token)
+        self._tokenizer = interface.text and TextTokenizer(interface, interface.text)
+        self._threads = options.threads or default_threads()
+        tokens = _FLOPS_AT_ONCE * self._threads / max(1, report.flops_per_token)
         self._tokens_at_once = int(min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS))
 
     def __repr__(self) -> str:
@@ -59,6 +80,130 @@ class CompiledModel:
         rows = self._rows(batch)
         answers = [rows[text] for text in batch.rows()] if self.interface.answers_tokens else rows
         return answers[0] if is_single else answers
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        """The tokenizer of `encode` and `predict`, whose tokens match the rows of a tagger's answers."""
+        return self._text_tokenizer().cutting
+
+    def encode(
+        self,
+        sentences: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+    ) -> Any:
+        """An embedder's (texts, width) array, or one text's row, as sentence-transformers gives it.
+
+        `batch_size` has no effect, because nothing is padded.
+        """
+        self._require_verb("encode")
+        _require_count("batch_size", batch_size)
+        _require_count("truncate_dim", truncate_dim)
+        prompt = self._text_tokenizer().chosen_prompt(prompt, prompt_name)
+        is_single = isinstance(sentences, str)
+        texts = [sentences] if is_single else as_list("texts", sentences, "a text, or a list of texts")
+        answers = self._answers(texts, prompt, show_progress_bar, truncate_dim, normalize_embeddings)
+        return answers[0] if is_single else answers
+
+    def predict(self, inputs: Any, *, batch_size: int | None = None, show_progress_bar: bool | None = None) -> Any:
+        """The logits for texts or pairs: a classifier's (inputs, labels), or a tagger's (tokens, labels) each.
+
+        One text gives its answer alone, and so does one tuple of two texts if the model is a reranker.
+        """
+        self._require_verb("predict")
+        _require_count("batch_size", batch_size)
+        prompt = self._text_tokenizer().chosen_prompt(None, None)
+        is_pair = isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
+        is_single = isinstance(inputs, str) or (is_pair and self.interface.takes_pairs)
+        texts = [inputs] if is_single else as_list("texts", inputs, "a list of texts, or of pairs of texts")
+        answers = self._answers(texts, prompt, show_progress_bar)
+        return answers[0] if is_single else answers
+
+    def generate(
+        self,
+        prompt: Any,
+        *,
+        stream: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Any:
+        """Continues a text, a chat or a list of ids, and gives the new text or ids. A list of them gives a list.
+
+        With `stream` it gives an iterator over the pieces, or for a list over (prompt's number, piece).
+        `GenerationSettings` lists the settings.
+        """
+        self._require_verb("generate")
+        return self._generator.generate(prompt, stream, template_variables or {}, settings)
+
+    @cached_property
+    def _generator(self) -> "TextGenerator":
+        from ffncc.runtime.generation.generator import TextGenerator
+
+        return TextGenerator(self.kernel, self.interface, self._tokenizer, self._tokens_at_once)
+
+    def _require_verb(self, verb: str) -> None:
+        if (right := VERBS[self.interface.task]) != verb:
+            other = ", or load it with pooling= for embeddings" * (verb == "encode")
+            raise InputError(f"{self.report.name}: this {self.interface.task} cannot {verb}; use {right}{other}")
+
+    def _text_tokenizer(self) -> TextTokenizer:
+        if self._tokenizer is None:
+            raise InputError(f"{self.report.name}: its checkpoint has no tokenizer; call it on token ids")
+        return self._tokenizer
+
+    def _answers(
+        self,
+        texts: Sequence[Any],
+        prompt: str,
+        shows_progress: bool | None,
+        width: int | None = None,
+        normalizes: bool = False,
+    ) -> Any:
+        """The answer for each text or pair, cut to `width` and then perhaps scaled to length 1."""
+        tokenizer, interface = self._text_tokenizer(), self.interface
+
+        def tokenize(piece: range, in_parallel: bool = False) -> Batch:
+            return tokenizer.batch(texts, piece, prompt, in_parallel)
+
+        def compute(batch: Batch) -> Any:
+            rows = self._text_rows(batch)
+            if width is not None:
+                rows = rows[:, :width].copy()
+            if normalizes:
+                rows /= np.maximum(np.sqrt(np.vecdot(rows, rows)), 1e-12)[:, None]
+            return [rows[text] for text in batch.rows()] if interface.answers_tokens else rows
+
+        if len(texts) <= 1:
+            return compute(tokenize(range(len(texts))))
+        pieces = text_pieces(texts, self._tokens_at_once, tokenizer.settings.max_tokens)
+        if len(pieces) == 1:
+            return compute(tokenize(pieces[0], self._threads > 1))
+        shape = len(texts), min(width or interface.width, interface.width)
+        answers: Any = [None] * len(texts) if interface.answers_tokens else np.empty(shape, np.float32)
+        with (
+            progress_bar(f"Running {self.report.name}", len(texts), shows_progress) as show,
+            closing(prepared_ahead(tokenize, pieces)) as batches,
+        ):
+            for piece, batch in zip(pieces, batches, strict=True):
+                answers[piece.start : piece.stop] = compute(batch)
+                show(piece.stop, f"{piece.stop:,} of {len(texts):,} texts")
+        return answers
+
+    def _text_rows(self, batch: Batch) -> Array:
+        """Like `_rows`, but a text may have no tokens. Its embedding is then zero."""
+        if len(batch.ids) if len(batch) == 1 else batch.lengths.all():
+            return self._rows(batch)
+        found = self._rows(dataclasses.replace(batch, offsets=np.unique(batch.offsets)))
+        if self.interface.answers_tokens:
+            return found
+        rows = np.zeros((len(batch), self.interface.width), np.float32)
+        rows[batch.lengths > 0] = found
+        return rows
 
     def _rows(self, batch: Batch) -> Array:
         """The answers for checked ids, as packed rows."""
@@ -90,3 +235,8 @@ class CompiledModel:
         raise UnsupportedError(
             f"{self.report.name}: only a model just compiled can be saved; for a saved model, copy its file"
         )
+
+
+def _require_count(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) > 0):
+        raise InputError(f"{name} is {value!r}; set it to a whole number, 1 or more")

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -31,11 +31,7 @@ class Options:
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
         """Options from a user's keyword arguments."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in settings:
-            if name not in names:
-                hint = "".join(f"did you mean {near}? " for near in difflib.get_close_matches(name, names, 1))
-                raise InputError(f"unknown option {name!r}; {hint}the options are: {', '.join(names)}")
+        require_known(settings, [field.name for field in dataclasses.fields(cls)])
         return cls(**settings)
 
     def __post_init__(self) -> None:
@@ -75,6 +71,14 @@ class Options:
 
     def _refuse(self, name: str, expected: str) -> NoReturn:
         raise InputError(f"{name} is {getattr(self, name)!r}; set it to {expected}")
+
+
+def require_known(given: Iterable[str], names: Sequence[str]) -> None:
+    """Refuses a keyword argument that is not among `names`, and suggests the nearest that is."""
+    for name in given:
+        if name not in names:
+            hint = "".join(f"did you mean {near}? " for near in difflib.get_close_matches(name, names, 1))
+            raise InputError(f"unknown option {name!r}; {hint}the options are: {', '.join(names)}")
 
 
 def _is_address(text: object) -> bool:
