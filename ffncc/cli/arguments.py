@@ -17,15 +17,21 @@ from ffncc.support.json_output import json_text
 
 if TYPE_CHECKING:
     from ffncc.ir import Array, Graph
+    from ffncc.runtime.model_report import ModelReport
     from ffncc.runtime.report import Report
 
 CHECK_FAILED, BAD_INPUT = 1, 2  # exit statuses
+_PRINTED_IN_FULL = 64  # numbers
 
 Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE", help="A spec (.yaml, .json), an .onnx file, a checkpoint folder or a hub id."
     ),
+]
+Whole = Annotated[bool, typer.Option("--whole", help="Take the whole model, and not one block of it.")]
+Pooling = Annotated[
+    str | None, typer.Option("--pooling", help="Make a whole model an embedder: mean, first, last or none.")
 ]
 Layer = Annotated[int | None, typer.Option("--layer", help="Which layer of a model, from 0.")]
 Stack = Annotated[str | None, typer.Option("--stack", help="Which stack, such as encoder or decoder.")]
@@ -34,14 +40,16 @@ Backend = Annotated[str | None, typer.Option("--backend", help="tvm (the default
 Target = Annotated[str, typer.Option("--target", help="native, cuda, or a CPU such as avx2 or aarch64.")]
 Threads = Annotated[int | None, typer.Option("--threads", help="Default: every core that is allowed.")]
 Tune = Annotated[float, typer.Option("--tune", metavar="SECONDS", help="Search for a faster schedule.")]
-Tolerance = Annotated[float, typer.Option("--tolerance", help="The worst token's relative error to accept.")]
+_TOLERANCE = typer.Option("--tolerance", help="The worst token's relative error to accept.")
+Tolerance = Annotated[float, _TOLERANCE]
+OptionalTolerance = Annotated[float | None, _TOLERANCE]
 Sample = Annotated[
     Path | None,
     typer.Option("--sample", help="Real inputs to plan on: an .npy, or an .npz with x and residual."),
 ]
 Text = Annotated[
     Path | None,
-    typer.Option("--text", help="Real text to plan on: on each line a passage, or two and a tab between."),
+    typer.Option("--text", help="A file of real text: on each line a passage, or two and a tab between."),
 ]
 Gelu = Annotated[str, typer.Option("--gelu", metavar="FORM", help="Force a GELU form by name.")]
 Tokens = Annotated[int | None, typer.Option("--tokens", help="The batch size to plan for.")]
@@ -118,11 +126,24 @@ def read_input(option: str, text: str | None) -> "Array | None":
     return np.array(rows if len(rows) > 1 else rows[0])
 
 
+def format_array(values: "Array", indent: str = "") -> str:
+    import numpy as np
+
+    return np.array2string(
+        values,
+        100,
+        separator=", ",
+        prefix=indent,
+        threshold=_PRINTED_IN_FULL,
+        formatter={"all": "{:.8g}".format},
+    )
+
+
 def print_json(data: Any) -> None:
     print(json_text(data))
 
 
-def print_written(report: "Report", paths: Sequence[Path], as_json: bool) -> None:
+def print_written(report: "Report | ModelReport", paths: Sequence[Path], as_json: bool) -> None:
     if as_json:
         print_json({**report.to_dict(), "files": [str(path) for path in paths]})
     else:

@@ -17,7 +17,7 @@ from ffncc.support.options import Options
 def command(
     request: Request,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the block as an .ffn file.")
+        Path | None, typer.Option("--output", "-o", help="Save it as an .ffn file.")
     ] = None,
     also: Also = None,
     emit: Annotated[
@@ -26,11 +26,13 @@ def command(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Build a block, check it against float64, and print the IR and the report."""
+    """Build a block or a whole model, check it against float64, and print the IR and the report."""
     from ffncc.compiler.built import compile
 
     if also and not output:
         raise InputError("--also adds code to a saved block: give it with -o block.ffn")
+    if emit and request.whole:
+        raise InputError("--emit writes one block: give it without --whole")
     if emit:
         if request.target != "cuda" or output:
             raise InputError("--emit writes CUDA source: give it with --target cuda, and without -o")
@@ -38,7 +40,7 @@ def command(
         return
     if output and output.suffix.lower() != ".ffn":
         raise InputError(f"{output}: a saved block's name ends in .ffn; for ONNX or C, see `ffncc export`")
-    graph, settings = request.graph, request.settings()
+    graph, settings = request.loaded, request.settings()
     if Path(request.source).suffix.lower() == ".ffn":
         release(Path(request.source).expanduser())  # A saved block may be rebuilt in place.
     if output:
@@ -47,7 +49,7 @@ def command(
     if output:
         compiled.save(output, also or ())
     report = compiled.report
-    if not json:
+    if not (json or request.whole):
         print(f"IR before the passes\n{report.ir_before}\n\nIR after the passes\n{report.ir_after}\n")
     print_written(report, [output] if output else [], json)
 

@@ -21,13 +21,17 @@ def command(
     json: Json = False,
 ) -> None:
     """Write an HTML page on what the compiler did, and why."""
-    from ffncc.explain import explain
+    from ffncc.explain import explain, explain_model
+    from ffncc.ir.model import Model
 
-    graph, settings = request.graph, request.settings()
+    loaded, settings = request.loaded, request.settings()
     path = output or Path("report.html")
     target = Output(path, _SIGNATURE, named=output is not None)
     target.check()
-    page, report = explain(graph, request.batch.words if request.batch else (), **settings)
+    words = request.batch.words if request.batch else ()
+    page, report = (
+        explain_model(loaded, **settings) if isinstance(loaded, Model) else explain(loaded, words, **settings)
+    )
     with atomic_write(target) as file:
         file.write(page.encode())
     print_written(report, [path], json)

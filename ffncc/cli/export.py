@@ -30,7 +30,7 @@ def command(
     also: Also = None,
     json: Json = False,
 ) -> None:
-    """Write a checked block as an ONNX model or as a C library."""
+    """Write a checked block or whole model as an ONNX model or as a C library."""
     by_format: dict[ExportFormat, dict[str, Any]] = {
         ExportFormat.ONNX: {"rank": rank},
         ExportFormat.C: {"name": name, "also": also or None},
@@ -43,7 +43,7 @@ def command(
     if format is ExportFormat.C:
         from ffncc.compiler.built import compile
 
-        compiled = compile(request.graph, **request.settings())
+        compiled = compile(request.loaded, **request.settings())
         print_written(compiled.report, compiled.export_c(output, **extras), json)
     else:
         from ffncc.compiler.export import export_onnx

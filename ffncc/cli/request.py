@@ -1,19 +1,24 @@
-"""The block and the compiler's options, declared once for all the verbs that take them."""
+"""The block or model and the compiler's options, declared once for all the verbs that take them."""
 
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ffncc.cli import arguments as a
+from ffncc.cli.texts import sample_texts
 from ffncc.support.errors import InputError
-from ffncc.support.options import DEFAULT_TOLERANCE, Options
+from ffncc.support.inputs import protect
+from ffncc.support.options import Options
 
 if TYPE_CHECKING:
     from ffncc.hosts.text import Batch
     from ffncc.ir import Graph
+    from ffncc.ir.model import Model
+    from ffncc.runtime.model import CompiledModel
 
 Command = Callable[..., None]
 
@@ -23,6 +28,8 @@ _RESERVED_POSITIONS = 2  # RoBERTa and its kin count from there.
 @dataclass(frozen=True)
 class Request:
     source: a.Source
+    whole: a.Whole = False
+    pooling: a.Pooling = None
     layer: a.Layer = None
     stack: a.Stack = None
     revision: a.Revision = None
@@ -30,7 +37,7 @@ class Request:
     target: a.Target = Options.target
     threads: a.Threads = None
     tune: a.Tune = 0
-    tolerance: a.Tolerance = DEFAULT_TOLERANCE
+    tolerance: a.OptionalTolerance = None
     sample: a.Sample = None
     text: a.Text = None
     gelu: a.Gelu = Options.gelu
@@ -38,8 +45,53 @@ class Request:
     arch: a.Arch = None
     remote: a.Remote = None
 
+    @property
+    def loaded(self) -> "Graph | Model":
+        return self.whole_model if self.whole else self.graph
+
+    @functools.cached_property
+    def whole_model(self) -> "Model":
+        from ffncc import load_model
+
+        for name in self.changed(Request).keys() & {"layer", "stack", "sample"}:
+            raise InputError(f"--{name} is for a block, and not a whole model; leave it out")
+        Options.parse(self.changed(Options))
+        return load_model(self.source, revision=self.revision, pooling=self.pooling)
+
+    @property
+    def is_saved(self) -> bool:
+        return Path(self.source).suffix.lower() == ".ffn"
+
+    @property
+    def is_saved_model(self) -> bool:
+        """Whether the source is a saved whole model. This runs none of its code."""
+        from ffncc.runtime.container import reading
+
+        if not self.is_saved:
+            return False
+        with reading(self.source) as file:
+            return "interface" in file.header
+
+    def load_saved(self, *used: str) -> Any:
+        """Loads the saved block or model. Of the options, only `threads` and those `used` may be given."""
+        from ffncc.runtime.load import load_compiled
+
+        for name in self.changed(Request):
+            if name not in ("source", "threads", *used):
+                raise InputError(f"{self.source}: is already compiled, so --{name} does not apply to it")
+        protect(self.source)
+        return load_compiled(self.source, threads=self.threads)
+
+    def saved_model(self, *used: str) -> "CompiledModel":
+        if not self.is_saved_model:
+            raise InputError(f"{self.source}: is one block, so it takes --input; compile a model with --whole")
+        model: CompiledModel = self.load_saved("whole", *used)
+        return model
+
     @functools.cached_property
     def graph(self) -> "Graph":
+        if self.pooling:
+            raise InputError("--pooling is for a whole model; give it with --whole")
         Options.parse(self.changed(Options))  # A mistyped option should not have to wait for a download.
         return a.load_graph(self.source, self.layer, self.stack, self.commit)
 
@@ -67,7 +119,7 @@ class Request:
     @functools.cached_property
     def batch(self) -> "Batch | None":
         """The tokens of `text`."""
-        if self.text is None:
+        if self.text is None or self.whole:
             return None
         from ffncc.frontends import source_kind
         from ffncc.hosts.text import LONGEST, TextFile, open_tokenizer
@@ -91,6 +143,8 @@ class Request:
 
     def settings(self) -> dict[str, Any]:
         """Keyword arguments for `compile` and its kin."""
+        if self.whole and self.text:
+            return self.changed(Options) | {"sample": sample_texts(self.text, self.whole_model.interface)}
         if self.batch:
             from ffncc.pytorch.capture import capture
 

@@ -2,79 +2,41 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ffncc.backend import Kernel, Tunable, backend_names
 from ffncc.compiler.build import build, build_best, check, input_notes, interpret, require_graph, tune_checked
 from ffncc.compiler.check import Reference
+from ffncc.compiler.model_verification import verify_compiled, verify_model
 from ffncc.compiler.planner import Plan
 from ffncc.compiler.planner.sample import reference_for
+from ffncc.compiler.verdicts import BackendResult, Verification
 from ffncc.ir import Graph, Input, Route
+from ffncc.ir.model import Model
 from ffncc.ir.reference import outputs_of
 from ffncc.ir.text import format_node
 from ffncc.passes import pipeline
 from ffncc.passes.driver import run_passes
+from ffncc.runtime.model import CompiledModel
 from ffncc.support.errors import InputError, UnsupportedError, needing_memory
 from ffncc.support.options import Options
-from ffncc.support.text import printable
-
-
-@dataclass(frozen=True)
-class BackendResult:
-    """One backend's worst `token` and its `error`. Both are None if the backend could not run the block."""
-
-    backend: str
-    ok: bool
-    error: float | None
-    token: int | None
-    plan: str
-    cause: str | None = None  # of a failure: the first pass or node that diverges
-
-
-@dataclass(frozen=True, repr=False)
-class Verification:
-    """The result of `verify`. It is true if every backend passed, and prints as a table."""
-
-    name: str
-    tolerance: float
-    measured_on: str
-    results: list[BackendResult]
-    notes: list[str]
-
-    @property
-    def ok(self) -> bool:
-        return all(result.ok for result in self.results)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **dataclasses.asdict(self)}
-
-    def __repr__(self) -> str:
-        width = max(len("backend"), *(len(result.backend) for result in self.results))
-        row = f"{{:{width}}}  {{:>8}}  {{:>11}}  {{:6}}  {{}}".format
-        lines = [
-            f"{self.name} against float64, on {self.measured_on}, at tolerance {self.tolerance:g}",
-            row("backend", "error", "worst token", "result", "plan"),
-        ]
-        for r in self.results:
-            figures = ("-", "-") if r.error is None else (f"{r.error:.2e}", r.token)
-            lines.append(row(r.backend, *figures, "ok" if r.ok else "FAILED", r.plan))
-        lines += [f"{result.backend}: {result.cause}" for result in self.results if result.cause]
-        lines += [f"note: {note}" for note in self.notes]
-        return "\n".join(map(printable, lines))
 
 
 @needing_memory("verifying the block")
-def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -> Verification:
+def verify(graph: Graph | Model | CompiledModel, x: Any = None, residual: Any = None, **settings: Any) -> Verification:
     """Compare each backend, or only `backend`, with float64 on `x`; by default on the sample or probes.
 
     Further inputs go by name, or `x` is a mapping of them all. `target` and the settings that
-    go with it apply to the TVM backend, unless `backend` names another.
+    go with it apply to the TVM backend, unless `backend` names another. For a whole model,
+    `x` has texts, pairs or lists of ids; a compiled one is judged as it is.
     """
+    if isinstance(graph, Model | CompiledModel):
+        if residual is not None:
+            raise InputError("residual: a whole model has none; leave it out")
+        if isinstance(graph, Model):
+            return verify_model(graph, x, settings)
+        return verify_compiled(graph, x, settings)
     require_graph(graph)
     names = graph.inputs.keys() - {field.name for field in dataclasses.fields(Options)}
     others = {"residual": residual} | {name: settings.pop(name) for name in names & settings.keys()}
@@ -82,9 +44,7 @@ def verify(graph: Graph, x: Any = None, residual: Any = None, **settings: Any) -
     reference = _given_reference(graph, x, others) or reference_for(graph, options.sample)
     results: list[BackendResult] = []
     for name in [options.backend] if "backend" in settings else backend_names():
-        own = options
-        if name != options.backend:
-            own = dataclasses.replace(options, backend=name, target="native", arch=None, remote=None)
+        own = options.for_backend(name)
         builder = partial(build, options=own)
         try:
             planned, kernel, first = build_best(graph, own, builder)

@@ -22,7 +22,7 @@ from ffncc.runtime.report import Report
 from ffncc.support.options import Options
 from ffncc.support.svg import as_text
 
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."),
     autoescape=True,
     finalize=as_text,
@@ -30,7 +30,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters["spelt"] = format
+TEMPLATES.filters["spelt"] = format
 
 
 class _Choice(NamedTuple):
@@ -52,7 +52,7 @@ def explain(graph: Graph, words: Sequence[str] = (), **settings: Any) -> tuple[s
     # The plan's own tokens are only some of the sample's.
     tokens = Reference(graph, *options.sample.values(), label="sample") if words else planned.reference
     found = None if options.sample is None else memories.study(tokens, words)
-    page = _TEMPLATES.get_template("page.html").render(
+    page = TEMPLATES.get_template("page.html").render(
         report=report,
         drawings={title: drawing.draw(each, title) for title, each in graphs.items()},
         steps=planned.steps,

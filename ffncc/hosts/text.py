@@ -1,7 +1,5 @@
 """Makes a sample from a file of text, with no PyTorch."""
 
-import codecs
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +12,12 @@ from ffncc.frontends.wording import blaming
 from ffncc.ir import Array
 from ffncc.support.errors import InputError, reason
 from ffncc.support.inputs import AnyPath, protect
+from ffncc.support.lines import SAMPLE_CHARACTERS, read_lines
 
 TOKENS = 1024  # of text in a sample, which bounds the time to plan however long the file
 _MOST_POSITIONS = 8 * TOKENS  # padding included, in a model of fixed length
 LONGEST, _SHORTEST = 128, 16  # sequences
 _MOST_CHARACTERS = 16  # for each token of a pair, whose text is cut before it is tokenized
-_MOST_BYTES = 1 << 20  # Only so much of a file is read.
 TOKENIZER_FILE = "tokenizer.json"
 _PADDINGS = ("[PAD]", "<pad>", "<|pad|>")
 
@@ -129,28 +127,8 @@ def text_batch(path: AnyPath, tokenizer: Tokenizer, longest: int = LONGEST) -> B
 
 
 def _lines(path: AnyPath) -> list[_Line]:
-    protect(path)
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MOST_BYTES)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot read it: {reason(error)}") from error
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < _MOST_BYTES)
-    except UnicodeError as error:
-        raise InputError(f"{path}: is not UTF-8 text ({error}); save it as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"{path}: is not text; give a UTF-8 file with one text on each line")
-    lines = [tuple(filter(None, map(str.strip, line.split("\t")))) for line in re.split("\r\n|[\r\n]", text)]
-    for number, line in enumerate(lines, 1):
-        if len(line) > 2:
-            raise InputError(
-                f"{path}: line {number} has {len(line)} columns; give a text, or two and a tab between"
-            )
-    if not (lines := list(dict.fromkeys(filter(None, lines)))):
-        raise InputError(f"{path}: is empty; give a file with one text on each line")
-    return lines
+    lines = read_lines(path, SAMPLE_CHARACTERS)
+    return list(dict.fromkeys(tuple(map(str.strip, line.columns())) for line in lines))
 
 
 def open_tokenizer(source: str, revision: str | None = None) -> Tokenizer:

@@ -83,8 +83,14 @@ class CompiledModel:
 
     @property
     def tokenizer(self) -> "Tokenizer":
-        """The tokenizer of `encode` and `predict`, whose tokens match the rows of a tagger's answers."""
+        """The tokenizer of `encode` and `predict`, which cuts a text to the model's length."""
         return self._text_tokenizer().cutting
+
+    def tokens(self, text: str | tuple[str, str]) -> list[str]:
+        """The tokens of a text or a pair, after the cut: one for each row of a tagger's answer."""
+        tokenizer = self._text_tokenizer()
+        ids = tokenizer.batch([text], range(1), tokenizer.chosen_prompt(None, None), False).ids
+        return list(map(tokenizer.cutting.id_to_token, ids.tolist()))
 
     def encode(
         self,
@@ -198,7 +204,7 @@ class CompiledModel:
         """Like `_rows`, but a text may have no tokens. Its embedding is then zero."""
         if len(batch.ids) if len(batch) == 1 else batch.lengths.all():
             return self._rows(batch)
-        found = self._rows(dataclasses.replace(batch, offsets=np.unique(batch.offsets)))
+        found = self._rows(batch.without_empty())
         if self.interface.answers_tokens:
             return found
         rows = np.zeros((len(batch), self.interface.width), np.float32)

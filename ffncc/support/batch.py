@@ -61,6 +61,10 @@ class Batch:
         rows = slice(offsets[0], offsets[-1])
         return Batch(self.ids[rows], self.types[rows], offsets - offsets[0], self.prompt_tokens)
 
+    def without_empty(self) -> "Batch":
+        """The texts that have tokens."""
+        return Batch(self.ids, self.types, np.unique(self.offsets), self.prompt_tokens)
+
     def pieces(self, most_tokens: int) -> Iterator["Batch"]:
         """Runs of whole texts with at most so many tokens. A longer text is a piece by itself."""
         start = 0

@@ -34,6 +34,12 @@ class Options:
         require_known(settings, [field.name for field in dataclasses.fields(cls)])
         return cls(**settings)
 
+    def for_backend(self, name: str) -> "Options":
+        """These options on the backend `name`. The target, and what goes with it, stays with their own."""
+        if name == self.backend:
+            return self
+        return dataclasses.replace(self, backend=name, target="native", arch=None, remote=None)
+
     def __post_init__(self) -> None:
         for name in ("backend", "target", "gelu"):
             if not isinstance(getattr(self, name), str):
