@@ -16,9 +16,7 @@ from ffncc.support.options import Options
 @takes_request()
 def command(
     request: Request,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save it as an .ffn file.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save it as an .ffn file.")] = None,
     also: Also = None,
     emit: Annotated[
         Path | None,

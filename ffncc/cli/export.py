@@ -48,4 +48,4 @@ def command(
     else:
         from ffncc.compiler.export import export_onnx
 
-        print_written(export_onnx(request.graph, output, **extras, **request.settings()), [output], json)
+        print_written(export_onnx(request.loaded, output, **extras, **request.settings()), [output], json)

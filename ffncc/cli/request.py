@@ -84,7 +84,9 @@ class Request:
 
     def saved_model(self, *used: str) -> "CompiledModel":
         if not self.is_saved_model:
-            raise InputError(f"{self.source}: is one block, so it takes --input; compile a model with --whole")
+            raise InputError(
+                f"{self.source}: is one block, so it takes --input; compile a model with --whole"
+            )
         model: CompiledModel = self.load_saved("whole", *used)
         return model
 

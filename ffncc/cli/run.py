@@ -22,20 +22,30 @@ def command(
     request: Request,
     input: Input = None,
     residual: Residual = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the result as .npy, or .npz for tags.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the result as .npy, or .npz for tags.")
+    ] = None,
     trace: Annotated[bool, typer.Option("--trace", help="Also print each node's float64 value.")] = False,
     prompt: Annotated[
         str | None, typer.Option("--prompt", help="A text to continue, or one to put before each to embed.")
     ] = None,
-    prompt_name: Annotated[str | None, typer.Option("--prompt-name", help="An embedder's own prompt.")] = None,
+    prompt_name: Annotated[
+        str | None, typer.Option("--prompt-name", help="An embedder's own prompt.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     max_new_tokens: Annotated[int | None, typer.Option("--max-new-tokens", help="Default: 256.")] = None,
     temperature: Annotated[float | None, typer.Option("--temperature", help="0 is greedy.")] = None,
     top_k: Annotated[int | None, typer.Option("--top-k", help="Draw from so many tokens; 0 is all.")] = None,
-    top_p: Annotated[float | None, typer.Option("--top-p", help="Draw from this share of the chances.")] = None,
-    repetition_penalty: Annotated[float | None, typer.Option("--repetition-penalty", help="1 is none.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option("--top-p", help="Draw from this share of the chances.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option("--repetition-penalty", help="1 is none.")
+    ] = None,
     seed: Annotated[int | None, typer.Option("--seed", help="Make the draws repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option("--stop", help="End before this text. Repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option("--stop", help="End before this text. Repeatable.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Run a block on --input, or a whole model on --text or --prompt. Either may be a saved .ffn file."""

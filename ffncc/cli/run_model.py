@@ -56,7 +56,7 @@ def answer_file(model: CompiledModel, path: Path, output: Path | None, as_json: 
     def answered() -> Iterator[tuple[Any, Array]]:
         nonlocal count, blank
         done = 0
-        with progress_bar(f"Running {path.name}", size, None if output else False) as show:
+        with progress_bar("Running the model", size, None if output else False) as show:
             for lines in _chunks(read_lines(path)):
                 inputs = [input_of(line, interface) for line in lines]
                 run = getattr(model, VERBS[interface.task])
@@ -68,7 +68,9 @@ def answer_file(model: CompiledModel, path: Path, output: Path | None, as_json: 
     answers = (answer for _, answer in answered())
     if output:
         with atomic_write(output) as file:
-            _write_npz(file, answers) if interface.answers_tokens else _write_npy(file, answers, interface.width)
+            _write_npz(file, answers) if interface.answers_tokens else _write_npy(
+                file, answers, interface.width
+            )
         shape = (count, None, interface.width) if interface.answers_tokens else (count, interface.width)
         if as_json:
             print_json({"shape": shape, "file": str(output), "blank_lines": blank})
@@ -112,7 +114,7 @@ def _write_npz(file: BinaryIO, arrays: Iterable[Array]) -> None:
 
 
 def _described(model: CompiledModel, given: Any, answer: Array) -> str:
-    """An answer on one line: a tagger's likeliest labels, or numbers after any classifier's likeliest label."""
+    """An answer on one line: a tagger's likeliest labels, or the numbers, after a classifier's label."""
     labels = model.interface.labels
     if model.interface.task == "tagger" and labels:
         tokens = model.tokens(given)

@@ -15,12 +15,13 @@ from ffncc.runtime.model import CompiledModel
 from ffncc.runtime.tokenizer import TextTokenizer
 from ffncc.support.batch import Batch
 from ffncc.support.errors import InputError, UnsupportedError, needing_memory
+from ffncc.support.interface import Task
 from ffncc.support.options import Options
 
 
 @needing_memory("verifying the model")
 def verify_model(model: Model, texts: Any, settings: Mapping[str, Any]) -> Verification:
-    """Builds the model on each backend, or only on `backend`, and judges it on texts, pairs or lists of ids."""
+    """Builds the model on each backend, or only on `backend`, and judges it on texts, pairs or ids."""
     settings = dict(settings)
     reference = _reference(model, texts, settings.pop("token_types", None))
     options = model_options(settings)
@@ -57,9 +58,13 @@ def verify_compiled(compiled: CompiledModel, texts: Any, settings: Mapping[str, 
     try:
         model = load_model(interface.source, revision=interface.revision, pooling=interface.pooling)
     except InputError as error:
-        raise InputError(f"{report.name}: verifying needs the checkpoint that it came from: {error}") from error
+        raise InputError(
+            f"{report.name}: verifying needs the checkpoint that it came from: {error}"
+        ) from error
     if model.interface != interface:
-        raise InputError(f"{interface.source}: has changed since {report.name} was compiled; compile it again")
+        raise InputError(
+            f"{interface.source}: has changed since {report.name} was compiled; compile it again"
+        )
     reference = _reference(model, texts, types)
     result = reference.check(compiled.kernel, tolerance)
     cause = None if result.ok else f"text {result.token} is off by {result.error:.2e}"
@@ -82,7 +87,9 @@ def batch_of(model: Model, texts: Any, types: Any = None) -> Batch:
     interface = model.interface
     items = [texts] if isinstance(texts, str) else as_list("x", texts, "texts, pairs or lists of ids")
     first = items[0] if items else 0
-    if not (isinstance(first, str) or (isinstance(first, list | tuple) and first and isinstance(first[0], str))):
+    if not (
+        isinstance(first, str) or (isinstance(first, list | tuple) and first and isinstance(first[0], str))
+    ):
         lists = id_lists("x", items)[0]
         return checked_batch(interface, lists, None if types is None else id_lists("token_types", types)[0])
     if types is not None:
@@ -90,20 +97,26 @@ def batch_of(model: Model, texts: Any, types: Any = None) -> Batch:
     if interface.text is None:
         raise InputError(f"{model.name}: its checkpoint has no tokenizer; give it token ids")
     tokenizer = TextTokenizer(interface, interface.text)
-    return tokenizer.batch(items, range(len(items)), tokenizer.chosen_prompt(None, None), True).without_empty()
+    return tokenizer.batch(
+        items, range(len(items)), tokenizer.chosen_prompt(None, None), True
+    ).without_empty()
 
 
 def _first_to_diverge(reference: ModelReference, lowered: Model, options: Options) -> str:
-    """Blames the passes, or else the last step of the shortest start of the model that the backend gets wrong."""
+    """Blames the passes, or else finds the first wrong step by building the model up to several steps."""
     if options.backend != "numpy" and not reference.check(interpret_model(lowered), options.tolerance).ok:
         return "a pass, since NumPy is off on the same plan"
 
     def fails(last: int) -> bool:
         steps = lowered.steps[: last + 1]
         width, per_text = lowered.types[steps[-1].outputs[0]]
-        task = "embedder" if per_text else "token embedder"
+        task: Task = "embedder" if per_text else "token embedder"
         start = Model(lowered.name, steps, dataclasses.replace(lowered.interface, task=task, width=width))
-        return not ModelReference(start, reference.batch).check(build_kernel(start, options), options.tolerance).ok
+        return (
+            not ModelReference(start, reference.batch)
+            .check(build_kernel(start, options), options.tolerance)
+            .ok
+        )
 
     place = bisect.bisect_left(range(len(lowered.steps)), True, key=fails)
     if place == len(lowered.steps):

@@ -24,7 +24,9 @@ from ffncc.support.options import Options
 
 
 @needing_memory("verifying the block")
-def verify(graph: Graph | Model | CompiledModel, x: Any = None, residual: Any = None, **settings: Any) -> Verification:
+def verify(
+    graph: Graph | Model | CompiledModel, x: Any = None, residual: Any = None, **settings: Any
+) -> Verification:
     """Compare each backend, or only `backend`, with float64 on `x`; by default on the sample or probes.
 
     Further inputs go by name, or `x` is a mapping of them all. `target` and the settings that

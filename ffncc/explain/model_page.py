@@ -26,6 +26,9 @@ def explain_model(model: Model, **settings: Any) -> tuple[str, ModelReport]:
         )
         for step in lowered.steps
     ]
-    drawings = [(graphs[0].name, len(graphs) - 1, drawing.draw(graphs[0], graphs[0].name)) for graphs in alike.values()]
+    drawings = [
+        (graphs[0].name, len(graphs) - 1, drawing.draw(graphs[0], graphs[0].name))
+        for graphs in alike.values()
+    ]
     page = TEMPLATES.get_template("model.html").render(report=compiled.report, steps=steps, drawings=drawings)
     return page, compiled.report

@@ -52,7 +52,7 @@ class CompiledModel:
         self.kernel, self.interface, self.report = kernel, interface, report
         self.options = dataclasses.replace(options, sample=None)
         self._redone_by_checks: int = getattr(kernel, "redone", 0)
-        self._tokenizer = interface.text and TextTokenizer(interface, interface.text)
+        self._tokenizer = TextTokenizer(interface, interface.text) if interface.text else None
         self._threads = options.threads or default_threads()
         tokens = _FLOPS_AT_ONCE * self._threads / max(1, report.flops_per_token)
         self._tokens_at_once = int(min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS))
@@ -90,7 +90,7 @@ class CompiledModel:
         """The tokens of a text or a pair, after the cut: one for each row of a tagger's answer."""
         tokenizer = self._text_tokenizer()
         ids = tokenizer.batch([text], range(1), tokenizer.chosen_prompt(None, None), False).ids
-        return list(map(tokenizer.cutting.id_to_token, ids.tolist()))
+        return [str(tokenizer.cutting.id_to_token(each)) for each in ids.tolist()]
 
     def encode(
         self,
@@ -116,8 +116,10 @@ class CompiledModel:
         answers = self._answers(texts, prompt, show_progress_bar, truncate_dim, normalize_embeddings)
         return answers[0] if is_single else answers
 
-    def predict(self, inputs: Any, *, batch_size: int | None = None, show_progress_bar: bool | None = None) -> Any:
-        """The logits for texts or pairs: a classifier's (inputs, labels), or a tagger's (tokens, labels) each.
+    def predict(
+        self, inputs: Any, *, batch_size: int | None = None, show_progress_bar: bool | None = None
+    ) -> Any:
+        """The logits for texts or pairs: (inputs, labels), or from a tagger (tokens, labels) for each.
 
         One text gives its answer alone, and so does one tuple of two texts if the model is a reranker.
         """
@@ -138,7 +140,7 @@ class CompiledModel:
         template_variables: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Any:
-        """Continues a text, a chat or a list of ids, and gives the new text or ids. A list of them gives a list.
+        """Continues a text, a chat or a list of ids, or each of a list of them, and gives what is new.
 
         With `stream` it gives an iterator over the pieces, or for a list over (prompt's number, piece).
         `GenerationSettings` lists the settings.
@@ -155,7 +157,9 @@ class CompiledModel:
     def _require_verb(self, verb: str) -> None:
         if (right := VERBS[self.interface.task]) != verb:
             other = ", or load it with pooling= for embeddings" * (verb == "encode")
-            raise InputError(f"{self.report.name}: this {self.interface.task} cannot {verb}; use {right}{other}")
+            raise InputError(
+                f"{self.report.name}: this {self.interface.task} cannot {verb}; use {right}{other}"
+            )
 
     def _text_tokenizer(self) -> TextTokenizer:
         if self._tokenizer is None:
@@ -192,7 +196,7 @@ class CompiledModel:
         shape = len(texts), min(width or interface.width, interface.width)
         answers: Any = [None] * len(texts) if interface.answers_tokens else np.empty(shape, np.float32)
         with (
-            progress_bar(f"Running {self.report.name}", len(texts), shows_progress) as show,
+            progress_bar("Running the model", len(texts), shows_progress) as show,
             closing(prepared_ahead(tokenize, pieces)) as batches,
         ):
             for piece, batch in zip(pieces, batches, strict=True):

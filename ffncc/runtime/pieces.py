@@ -25,7 +25,9 @@ def text_pieces(texts: Sequence[Any], tokens_at_once: int, max_tokens: int) -> l
     return pieces
 
 
-def prepared_ahead(prepare: Callable[[range], Batch], pieces: Sequence[range]) -> Generator[Batch, None, None]:
+def prepared_ahead(
+    prepare: Callable[[range], Batch], pieces: Sequence[range]
+) -> Generator[Batch, None, None]:
     """Gives each piece's batch, while a thread prepares the next. The thread ends with the iterator."""
     from concurrent.futures import ThreadPoolExecutor
 

@@ -81,7 +81,9 @@ class TextTokenizer:
         if self._interface.task == "classifier" and [] in ids:
             raise InputError(f"texts[{piece[ids.index([])]}]: has no tokens, so there is nothing to classify")
         types = [each.type_ids for each in encodings] if self.settings.uses_types else None
-        return checked_batch(self._interface, ids, types, self._prompt_tokens(prompt) if prompt else 0, fewest=0)
+        return checked_batch(
+            self._interface, ids, types, self._prompt_tokens(prompt) if prompt else 0, fewest=0
+        )
 
     def _prompt_tokens(self, prompt: str) -> int:
         """How many of a text's first tokens count as its prompt: all of the prompt's but a closing one."""

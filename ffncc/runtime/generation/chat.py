@@ -1,4 +1,4 @@
-"""Renders chat messages through a checkpoint's template. The template is untrusted, so it runs in a sandbox."""
+"""Renders chat messages through a checkpoint's template, which is untrusted and so runs in a sandbox."""
 
 import functools
 import json
@@ -49,7 +49,9 @@ def render_chat(name: str, messages: Sequence[Any], text: TextSettings, variable
     if not text.chat_template:
         raise InputError(f"{name}: is a chat, but this model has no chat template; give it a text")
     for at, message in enumerate(messages):
-        if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
+        if not (
+            isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}
+        ):
             raise InputError(f"{name}[{at}]: is no message; give {{'role': 'user', 'content': 'Hello'}}")
     usual = {"add_generation_prompt": True, "tools": None, "documents": None, **text.special_tokens}
     try:

@@ -62,9 +62,13 @@ class TextGenerator:
         self._interface, self._tokenizer, self._tokens_at_once = interface, tokenizer, tokens_at_once
         self._caches = CachePool(self._kernel)
 
-    def generate(self, given: Any, stream: bool, variables: Mapping[str, Any], named: Mapping[str, Any]) -> Any:
+    def generate(
+        self, given: Any, stream: bool, variables: Mapping[str, Any], named: Mapping[str, Any]
+    ) -> Any:
         settings = GenerationSettings.parse(named, self._interface.generation)
-        items = given if isinstance(given, str) else as_list("prompt", given, f"{_PROMPTS}, or a list of those")
+        items = (
+            given if isinstance(given, str) else as_list("prompt", given, f"{_PROMPTS}, or a list of those")
+        )
         is_single = isinstance(items, str) or (len(items) > 0 and isinstance(items[0], Integral | Mapping))
         prompts = [
             self._prompt(at, "prompt" if is_single else f"prompt[{at}]", item, settings, variables)
@@ -78,7 +82,9 @@ class TextGenerator:
         parts: list[list[Any]] = [[] for _ in prompts]
         for number, piece in pieces:
             parts[number].append(piece)
-        answers = ["".join(own) if prompt.as_text else own for prompt, own in zip(prompts, parts, strict=True)]
+        answers = [
+            "".join(own) if prompt.as_text else own for prompt, own in zip(prompts, parts, strict=True)
+        ]
         return answers[0] if is_single else answers
 
     def _text_tokenizer(self, name: str) -> TextTokenizer:
@@ -140,7 +146,9 @@ class TextGenerator:
                     is_last = token in ends or len(each.ids) == each.longest
                     text = ""
                     if each.text and (decodes_each or is_last):
-                        text = each.text.add(each.ids[each.decoded : len(each.ids) - (token in ends)], is_last)
+                        text = each.text.add(
+                            each.ids[each.decoded : len(each.ids) - (token in ends)], is_last
+                        )
                         each.decoded, is_last = len(each.ids), is_last or each.text.stopped
                     if text or not each.prompt.as_text:
                         pieces.append((each.prompt.number, text if each.prompt.as_text else token))
@@ -163,7 +171,9 @@ class TextGenerator:
         if (count := len(latest)) == len(running):
             for each in running:
                 each.unread = 0
-            return running.copy(), Batch(np.array(latest, np.int32), _NO_TYPES[:count], _ONE_TOKEN_EACH[: count + 1])
+            return running.copy(), Batch(
+                np.array(latest, np.int32), _NO_TYPES[:count], _ONE_TOKEN_EACH[: count + 1]
+            )
         stepped, ids, room = [], [], self._tokens_at_once
         for each in running:
             if count := min(each.unread, room if each.unread > 1 else 1):

@@ -12,13 +12,15 @@ from ffncc.support.options import require_known
 DEFAULT_NEW_TOKENS = 256
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-# The settings of transformers that would change the tokens and are not done here, each with its idle value.
+# The settings of transformers that would change the tokens and are not done here, with their idle values.
 _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "guidance_scale", "typical_p"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), []),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "top_h"), False),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "token_healing"), False),
+    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "top_h"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), None),
+    "min_length": 0,
+    "token_healing": False,
 }
 
 
@@ -64,13 +66,13 @@ class GenerationSettings:
         """Settings from a user's keyword arguments. Giving one that only sampling reads turns sampling on."""
         names = [field.name for field in fields(cls)]
         require_known(given.keys() - _UNSUPPORTED.keys(), names)
-        given = {name: value for name, value in given.items() if value is not None}
+        given = {name: value for name, value in given.items() if value is not None or name in _UNSUPPORTED}
         implied = {"do_sample": True} if given.keys() & _SAMPLING else {}
         # The checkpoint's own max_new_tokens gives way to the model's length, so `new_tokens` reads it.
         merged = {**config, "stop": config.get("stop_strings"), "max_new_tokens": None, **implied, **given}
         values = {name: value for name, value in merged.items() if value is not None}
         for name in values.keys() & _UNSUPPORTED.keys():
-            if values[name] != (idle := _UNSUPPORTED[name]) or (idle is False and values[name] is not False):
+            if values[name] != (idle := _UNSUPPORTED[name]) and values[name] != []:
                 where = "" if name in given else " in generation_config.json"
                 raise UnsupportedError(
                     f"{name} is {values[name]!r}{where}, which generate does not do; pass {name}={idle!r} "
