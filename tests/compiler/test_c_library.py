@@ -72,6 +72,9 @@ def test_bad_arguments_give_error_codes_and_the_last_destroy_ends_the_threads(tm
     assert [library.layer_create(3, ctypes.byref(block)) for block in (first, second)] == [0, 0]
     assert len(set(Path("/proc/self/task").iterdir()) - threads) == 2
     assert [run(None, x, residual, y), run(first, x, None, y), run(first, x, residual, x)] == [1, 1, 1]
+    both = np.zeros(2 * x.size, np.float32)
+    for shift, status in [(1, 1), (x.size - 1, 1), (x.size, 0)]:
+        assert run(first, both, residual, both[shift:]) == run(first, x, both[shift:], both) == status
     assert run(first, None, None, None, tokens=0) == 0
     library.layer_destroy(first)
     assert run(second, x, residual, y) == 0

@@ -71,6 +71,13 @@ def encoder(seed=0):
     return b.model(x)
 
 
+def residual_block(width):
+    b = Builder()
+    x = b.input("x", "tokens", width)
+    hidden = b("Relu", b.dense(x, 4 * width, width))
+    return b.model(b("Add", x, b.dense(hidden, width, 4 * width)))
+
+
 def text(batch, length, seed=0):
     """Every sequence but the first is padded."""
     rng = np.random.default_rng(seed)
@@ -86,6 +93,14 @@ def plain(model):
     return ort.InferenceSession(
         model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options
     )
+
+
+def opened(folder, *others):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    for each in (*others, folder):
+        options.register_custom_ops_library(str(each / "libffncc_ops.so"))
+    return ort.InferenceSession(folder / "model.onnx", options, enable_fallback=0)
 
 
 def assert_same(session, original, feeds, tolerance=2e-5):

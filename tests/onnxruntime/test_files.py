@@ -17,7 +17,7 @@ from ffncc.cli import main
 from ffncc.compiler.bundle import bundle
 from ffncc.onnxruntime import library
 from ffncc.runtime.targets import TARGETS
-from tests.onnxruntime.models import WIDTH, WORDS, assert_same, encoder, plain, text
+from tests.onnxruntime.models import WIDTH, WORDS, assert_same, encoder, opened, plain, text
 
 FILES = ["libffncc_ops.so", "model.onnx", "model.onnx.data"]
 LEAST = "generic" if platform.machine() == "x86_64" else "aarch64"
@@ -25,14 +25,6 @@ LEAST = "generic" if platform.machine() == "x86_64" else "aarch64"
 
 def accelerate(model, folder, *options):
     return main(["accelerate", str(model), "-o", str(folder), *map(str, options)])
-
-
-def opened(folder, *others):
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    for each in (*others, folder):
-        options.register_custom_ops_library(str(each / "libffncc_ops.so"))
-    return ort.InferenceSession(folder / "model.onnx", options, enable_fallback=0)
 
 
 @pytest.fixture(scope="module")

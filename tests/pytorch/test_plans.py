@@ -1,6 +1,7 @@
 """`save_plan`, and starting from what it wrote."""
 
 import copy
+import shutil
 import subprocess
 import sys
 
@@ -82,6 +83,14 @@ def test_a_damaged_plan_is_refused(place, planned, tmp_path):
     (tmp_path / "damaged").write_bytes(content)
     with pytest.raises(ffncc.InputError, match=r"damaged: is (damaged|not a saved)"):
         ffncc.accelerate(writer(), plan=tmp_path / "damaged")
+
+
+def test_a_plan_may_be_overwritten_while_it_runs(planned, tmp_path):
+    model, path = planned
+    started = ffncc.accelerate(writer(), plan=shutil.copy(path, live := tmp_path / "live"))
+    live.write_bytes(bytes(path.stat().st_size))
+    assert torch.equal(started(IDS).logits, model(IDS).logits)
+    same_state(restore(started), writer())
 
 
 def test_a_plan_of_only_the_ffns_leaves_the_rest(tmp_path):
