@@ -203,7 +203,7 @@ class _Survey:
             raise NotRowwise("reads a constant that holds NaN or infinity")
         level = max([least, *(self._level(v) + 1 for v in reads if self.producers.get(v) not in self.reads)])
         before = (self._chains[self.producers[value]] for value in reads if self.is_inside(value, level))
-        chain = max(before, default=0) + any(term.op == "matmul" for term in terms)
+        chain = max(before, default=0) + any(term.has_matrix for term in terms)
         if chain > MOST_MATMULS_IN_A_CHAIN:
             level, chain = level + 1, 1
         for value in reads:
@@ -251,7 +251,7 @@ class _Group:
             self.refusal = str(refusal)
         else:
             terms = between(tensor.term for tensor in self.tensors.values())
-            self.refusal = None if any(term.op == "matmul" for term in terms) else _NO_GAIN
+            self.refusal = None if any(term.has_matrix for term in terms) else _NO_GAIN
 
     def gives(self, value: Value) -> bool:
         """Says whether a kernel can give the value. A mere view stays the host's, which copies nothing."""
@@ -276,7 +276,7 @@ class _Group:
             self.failed_to_lift = True
             self.refusal = f"is in a partition that cannot be compiled ({error})"
             return None
-        if not graph.matmuls:
+        if not any(term.has_matrix for term in between(tensor.term for tensor in given.values())):
             self.refusal = _NO_GAIN
             return None
         taken = {value: tensor for value in values.values() if (tensor := survey.tensor(value))}

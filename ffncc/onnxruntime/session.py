@@ -71,6 +71,7 @@ def plain_session(model: Path | onnx.ModelProto, threads: int | None, weights: M
     options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's suffix
     options.add_session_config_entry("session.disable_prepacking", "1")  # It runs only once.
     source = model if isinstance(model, Path) else model.SerializeToString()
-    session = ort.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
+    with on_given_cores():
+        session = ort.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
     session.borrowed = values  # It reads them in place.
     return session

@@ -13,6 +13,7 @@ from ffncc.hosts.quality import Results, judge
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.pytorch.build import Team
 from ffncc.pytorch.code import StandIn
+from ffncc.pytorch.dispatch import Dispatcher
 from ffncc.pytorch.guard import Guard
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sample import is_narrow, run_sample
@@ -31,11 +32,11 @@ def spend(model: nn.Module, teams: Sequence[Team], sample: Any) -> budget.Outcom
         patches = [patch for site, stand_in in stand_ins.items() for patch in site.code.patches(stand_in)]
         return run_sample(model, sample, patches, widen)
 
-    def runners(blocks: Mapping[Subgraph, Built], guards: Mapping[Site, Guard]) -> dict[Site, Runner]:
+    def runners(blocks: Mapping[Subgraph, Built], guards: Mapping[Site, Guard]) -> dict[Site, Dispatcher]:
         launchers = (
             pair for part, block in blocks.items() for pair in by_part[part].launchers(block).items()
         )
-        return {site: Runner(guards[site], launcher) for site, launcher in launchers}
+        return {site: Dispatcher(Runner(guards[site], launcher)) for site, launcher in launchers}
 
     with progress_bar("Running the sample", 1) as show:
         show(0, "")

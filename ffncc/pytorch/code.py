@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ffncc.pytorch.facts import Fact
+from ffncc.pytorch.patches import Patch
 from ffncc.pytorch.tracing import twin
 
 Convert = Callable[[Tensor], Tensor]
-# An attribute to set on one module, where it hides the class's method.
-Patch = tuple[nn.Module, str, object]
 
 
 class StandIn(Protocol):

@@ -11,8 +11,9 @@ from ffncc.frontends.checkpoint.recipe import ModelStack, Recipe
 from ffncc.frontends.spec.blueprint import Blueprint
 from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir.record import from_record, to_record
-from ffncc.pytorch.code import Code, Patch, StandIn, run_own
+from ffncc.pytorch.code import Code, StandIn, run_own
 from ffncc.pytorch.facts import is_overridden
+from ffncc.pytorch.patches import Patch
 from ffncc.pytorch.sites import Site
 from ffncc.pytorch.tracing import is_intercepted
 from ffncc.pytorch.weights import Parameters

@@ -1,7 +1,6 @@
 """Statements about Python objects that are quick to test again."""
 
 import copy
-import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -82,22 +81,6 @@ def no_global_hooks() -> Iterator[Fact]:
         yield Fact(operator.length_hint, table, 0, 0, "there is a global module hook", is_copied=False)
 
 
-@functools.cache
-def _conjunction(probes: tuple[Callable[[Any, Any], object], ...]) -> Callable[..., bool]:
-    """Tests one fact for each probe, given each one's target, key and expected value.
-
-    The kernels push these objects out of the caches. Passing them as arguments fetches them all at once,
-    where a loop would wait for each in turn.
-    """
-    places = range(len(probes))
-    arguments = ", ".join(f"target{i}, key{i}, expected{i}" for i in places)
-    tests = " and ".join(f"probe{i}(target{i}, key{i}) is expected{i}" for i in places) or "True"
-    scope: dict[str, Any] = {f"probe{i}": probes[i] for i in places} | {"MISSING": _MISSING}
-    exec(f"def test({arguments}):\n  try: return {tests}\n  except MISSING: return False", scope)
-    test: Callable[..., bool] = scope["test"]
-    return test
-
-
 class Facts:
     """They are tested before every call of a kernel."""
 
@@ -111,10 +94,19 @@ class Facts:
         for fact in (*self.facts, *more):
             subject = fact.owner if fact.in_vars else fact.target
             unique.setdefault((fact.probe, id(subject), fact.in_vars, fact.key), fact)
-        facts = self.facts = list(unique.values())
-        test = _conjunction(tuple(fact.probe for fact in facts))
-        operands = (operand for fact in facts for operand in (fact.target, fact.key, fact.expected))
-        self.are_untouched = functools.partial(test, *operands)
+        self.facts = list(unique.values())
+        self._operands = [each for fact in self.facts for each in (fact.probe, fact.target, fact.key)]
+        self._expected = [fact.expected for fact in self.facts]
+
+    def are_untouched(self) -> bool:
+        """Says whether each probe gives the very object that it gave. The loop runs in C."""
+        # The kernels push these objects out of the CPU's caches. Copying the lists fetches them all at once,
+        # where the loop would wait for each in turn.
+        operands, expected = iter(self._operands.copy()), self._expected.copy()
+        try:
+            return all(map(operator.is_, map(operator.call, operands, operands, operands), expected))
+        except _MISSING:
+            return False
 
     def broken(self) -> str | None:
         """The cause of the first that does not hold."""

@@ -11,6 +11,7 @@ from ffncc.backend import NarrowKernel
 from ffncc.cache import digest
 from ffncc.ir.probes import probes
 from ffncc.ir.record import to_record
+from ffncc.pytorch.dispatch import Dispatcher
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.sites import Site
 from ffncc.runtime.compiled import Compiled
@@ -67,7 +68,10 @@ def _if_not_faster(site: Site, runner: Runner, counts: tuple[int, ...]) -> str |
     for count in counts:
         rows = (torch.randn(1, count, width, generator=generator) for width in site.guard.widths)
         inputs = [x.to(site.device, site.dtype) for x in rows]
-        timers = [partial(seconds, partial(run, inputs), site.device) for run in (own.run, runner.attempt)]
+        timers = [
+            partial(seconds, partial(run, inputs), site.device)
+            for run in (own.run, Dispatcher(runner).attempt)
+        ]
         for timer in timers:
             timer()
         paired = PairedTimes()

@@ -13,10 +13,9 @@ from ffncc.pytorch.code import Code, Convert
 from ffncc.pytorch.facts import Facts
 from ffncc.pytorch.reads import record_reads
 from ffncc.pytorch.state import State
+from ffncc.pytorch.weights import FLOATS, Dtypes
 from ffncc.support.errors import UnsupportedError
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-Dtypes = tuple[torch.dtype, ...]
 # These change a value by rounding at most.
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "__get__"}
 

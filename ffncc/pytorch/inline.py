@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ffncc.frontends.tracing.proxy import Proxy
-from ffncc.pytorch.code import Code, Patch, StandIn, run_own
+from ffncc.pytorch.code import Code, StandIn, run_own
 from ffncc.pytorch.facts import Fact, no_global_hooks, no_hooks, not_overridden
+from ffncc.pytorch.patches import Patch
 from ffncc.pytorch.symbols import Recorder, Symbol, ancestry, misuse, replay
 from ffncc.support.errors import UnsupportedError
 

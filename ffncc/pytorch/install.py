@@ -1,19 +1,20 @@
 """Putting compiled blocks into a model, all or none, and taking them out again."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
 from ffncc.hosts.plan import ModelPlan
 from ffncc.hosts.report import ModelReport
-from ffncc.pytorch.code import Patch
-from ffncc.pytorch.memory import have_aliases, is_foreign, unmap_file_pages
-from ffncc.pytorch.packed import PackedWeight, pack, refuse_change, unpack
+from ffncc.pytorch.dispatch import Dispatcher
+from ffncc.pytorch.memory import have_aliases, is_foreign
+from ffncc.pytorch.overrides import OVERRIDES
+from ffncc.pytorch.packed import PackedWeight, pack, unpack
+from ffncc.pytorch.pages import unmap_file_pages
+from ffncc.pytorch.patches import Patch, apply_patches, revert_patches
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.seals import digest_of, sealed, unchanged
 from ffncc.pytorch.sites import Site
@@ -21,42 +22,6 @@ from ffncc.pytorch.vault import Spill
 from ffncc.support.errors import InputError
 
 _INSTALLED = "_ffncc_installed"
-# Each patch, with the attributes that it hid: one or none.
-_Undo = list[tuple[Patch, dict[str, object]]]
-
-
-def _apply(patches: list[Patch]) -> _Undo:
-    undo: _Undo = []
-    for module, key, value in patches:
-        state = vars(module)
-        undo.append(((module, key, value), {key: state[key]} if key in state else {}))
-        state[key] = value
-    return undo
-
-
-def _revert(undo: _Undo) -> None:
-    for (module, key, value), hidden in reversed(undo):
-        if vars(module).get(key) is value:  # What the user has put over a patch is theirs.
-            del vars(module)[key]
-            vars(module).update(hidden)
-
-
-@contextmanager
-def patched(model: nn.Module, patches: list[Patch]) -> Iterator[None]:
-    undo = _apply(_without_fast_paths(model, patches))
-    try:
-        yield
-    finally:
-        _revert(undo)
-
-
-def _without_fast_paths(model: nn.Module, patches: list[Patch]) -> list[Patch]:
-    """With this flag set, the encoder layer hands its weights to one native operation and calls no child."""
-    changed = {module for module, _, _ in patches}
-    layers = (
-        m for m in model.modules() if isinstance(m, nn.TransformerEncoderLayer) and changed & set(m.modules())
-    )
-    return [*patches, *((layer, "activation_relu_or_gelu", 0) for layer in layers)]
 
 
 def is_accelerated(model: nn.Module) -> bool:
@@ -75,20 +40,19 @@ def install(model: nn.Module, runners: Mapping[Site, Runner], report: ModelRepor
         }
         runner.vault.fill(parameters, spill)
         runner.weights, runner.pauses = [slot.tensor for slot in site.slots], report.paused
-        patches += (own := site.code.patches(runner))
+        patches += (own := site.code.patches(Dispatcher(runner)))
         runner.guard.facts.extend(site.code.patched_facts(own))
         runner.guard.facts.extend(unchanged(slot.tensor, slot.name) for slot in site.slots if slot.is_tied)
         runner.forget()
-    patches = _without_fast_paths(model, patches)
     owners = {slot.module for site in runners for slot in site.packed_slots}
     for module in model.modules():
         if not owners.isdisjoint(module.modules()):
-            patches += [(module, name, partial(method, module)) for name, method in _METHODS.items()]
+            patches += [(module, name, partial(method, module)) for name, method in OVERRIDES.items()]
     patches += [(model, "ffncc_report", report), (model, "ffncc_plan", plan)]
     for site, runner in runners.items():
         for slot in site.packed_slots:
             pack(slot.tensor, runner.vault, slot.name)
-    vars(model)[_INSTALLED] = _apply(patches), list(runners.values())
+    vars(model)[_INSTALLED] = apply_patches(model, patches), list(runners.values())
 
 
 def release_originals(model: nn.Module) -> list[str]:
@@ -120,51 +84,6 @@ def restore(model: nn.Module) -> nn.Module:
             unpack(weight, values)
     for runner in runners:
         runner.retire()
-    _revert(undo)
+    revert_patches(undo)
     del vars(model)[_INSTALLED]
     return model
-
-
-def _train(model: nn.Module, mode: bool = True) -> nn.Module:
-    if mode:
-        refuse_change("cannot train")
-    return type(model).train(model, mode)
-
-
-def _convert(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-    """`.to()`, `.half()` and their kin: refused before any parameter has changed, unless they do nothing."""
-    packed = (weight for weight in module.parameters() if isinstance(weight, PackedWeight))
-    for dtype, device in {(weight.dtype, weight.device) for weight in packed}:
-        result = convert(torch.zeros(1, dtype=dtype, device=device))
-        if (result.dtype, result.device) != (dtype, device):
-            refuse_change(f"cannot convert to {result.dtype} on {result.device}")
-    apply: Callable[..., nn.Module] = type(module)._apply
-    return apply(module, lambda t: t if isinstance(t, PackedWeight) else convert(t), recurse)
-
-
-def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    for name, tensor in (*module.named_parameters(remove_duplicate=False), *module.named_buffers()):
-        if isinstance(tensor, PackedWeight) and prefix + name in state:
-            refuse_change(f"cannot load {prefix}{name}")
-    type(module)._load_from_state_dict(module, state, prefix, *rest)
-
-
-def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-    own: dict[str, Any] = {}
-    type(module)._save_to_state_dict(module, own, prefix, keep_vars)
-    for name, value in own.items():
-        state[name] = value.lend() if isinstance(value, PackedWeight) and not keep_vars else value
-
-
-def _script(module: nn.Module) -> None:
-    refuse_change("TorchScript cannot hold a packed weight")
-
-
-# PyTorch calls each on a module before it goes on to the module's children.
-_METHODS: dict[str, Callable[..., Any]] = {
-    "train": _train,
-    "_apply": _convert,
-    "__prepare_scriptable__": _script,
-    "_load_from_state_dict": _load,
-    "_save_to_state_dict": _save,
-}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ffncc.backend import DeviceKernel, Kernel, Unpackable
 from ffncc.compiler.built import Built
 from ffncc.ir import Weight
-from ffncc.pytorch.memory import unmap_pages
+from ffncc.pytorch.pages import unmap_pages
 from ffncc.pytorch.threads import team_address, team_size
 from ffncc.runtime.block import NativeBlock
 from ffncc.runtime.compiled import Compiled

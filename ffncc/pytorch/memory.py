@@ -2,17 +2,12 @@
 
 import ctypes
 import gc
-import mmap
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
-# Bits of an entry in /proc/self/pagemap; Documentation/admin-guide/mm/pagemap.rst in Linux.
-_PRESENT, _SWAPPED, _FROM_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPS = Path("/proc/self/maps")
 ALIAS_WARNING = (
     "something else, such as a state dict or a NumPy array, shares the memory of %s. Each call reads such "
@@ -90,26 +85,6 @@ def _span(tensor: torch.Tensor) -> range:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     first = int(tensor.storage_offset())
     return range(first * tensor.itemsize, (first + last + 1) * tensor.itemsize)
-
-
-def unmap_file_pages(tensors: Iterable[torch.Tensor]) -> None:
-    """transformers maps a checkpoint whole, so its pages stay while any one tensor lives."""
-    for tensor in tensors:
-        if tensor.is_cpu and not (storage := tensor.untyped_storage()).resizable():
-            unmap_pages(storage.data_ptr(), storage.nbytes())
-
-
-def unmap_pages(address: int, size: int) -> None:
-    """Only pages that a file can supply again are dropped, so the memory keeps its values."""
-    first = -(-address // mmap.PAGESIZE)
-    count = max(0, (address + size) // mmap.PAGESIZE - first)
-    with suppress(FileNotFoundError, PermissionError), Path("/proc/self/pagemap").open("rb") as table:
-        table.seek(8 * first)
-        entries = np.frombuffer(table.read(8 * count), np.uint64)
-        held = entries[entries & (_PRESENT | _SWAPPED) != 0]
-        if len(held) and (held & _FROM_FILE).all():
-            span = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(count * mmap.PAGESIZE)
-            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
 
 def is_from_checkpoint(tensor: torch.Tensor) -> bool:

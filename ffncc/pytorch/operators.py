@@ -1,42 +1,14 @@
 """A compiled block as the operator `ffncc::block`, for autograd, `torch.compile` and the tracers."""
 
-import itertools
-import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ffncc.pytorch.guard import FLOATS, Dtypes
 from ffncc.pytorch.packed import refuse_change
-from ffncc.support.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from ffncc.pytorch.runner import Runner
-
-_RUNNERS: "WeakValueDictionary[int, Runner]" = WeakValueDictionary()
-_COUNT = itertools.count()
-
-
-def register(runner: "Runner") -> tuple[int, int]:
-    """Two handles. The first is the same in each run of a program, so that torch.compile's cache hits.
-
-    The second is for graphs that can be saved: in another process it must find no block.
-    """
-    handles = next(_COUNT), 1 << 62 | secrets.randbits(62)
-    _RUNNERS.update(dict.fromkeys(handles, runner))
-    return handles
-
-
-def find(handle: int) -> "Runner":
-    if (runner := _RUNNERS.get(handle)) is None:
-        raise UnsupportedError(
-            "this graph was traced from a model that ffncc accelerated, and runs only beside that model, "
-            "in its process; to save a trace, make it before ffncc.accelerate or after ffncc.pytorch.restore"
-        )
-    return runner
+from ffncc.pytorch.runner import Runner
+from ffncc.pytorch.weights import FLOATS, Dtypes
 
 
 def call(
@@ -62,7 +34,7 @@ def _block(
     kinds: list[int],
     autocast: torch.dtype | None,
 ) -> list[Tensor]:
-    return find(handle).recorded(inputs, tuple(FLOATS[kind] for kind in kinds), autocast)
+    return Runner.find(handle).run_traced(inputs, tuple(FLOATS[kind] for kind in kinds), autocast)
 
 
 @_block.register_fake
@@ -102,3 +74,4 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[object, ...]:
 
 
 _block.register_autograd(_backward, setup_context=_remember_shapes)
+BLOCK = torch.ops.ffncc.block.default

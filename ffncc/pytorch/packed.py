@@ -42,7 +42,7 @@ class PackedWeight(Tensor):
         like = part(vault.entries[label].like)
         layout = like.shape, like.stride(), like.storage_offset()
         with torch.inference_mode(False):  # A view shares its base's version counter, so it needs one.
-            self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=vault.launcher.device)
+            self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=vault.device)
         torch._C._set_throw_on_mutable_data_ptr(self)
         self.vault, self.label, self.part = vault, label, part
         return self
@@ -67,7 +67,7 @@ class PackedWeight(Tensor):
         if (composed := op.decompose(*args, **kwargs)) is not NotImplemented:
             return composed
         if op.is_view and isinstance(args[0], cls):
-            return args[0]._viewed(lambda tensor: op(tensor, *args[1:], **(kwargs or {})))
+            return args[0]._viewed(lambda tensor: op(tensor, *args[1:], **kwargs))
         name = op.overloadpacket.__name__
 
         def unpacked(weight: PackedWeight) -> Tensor:

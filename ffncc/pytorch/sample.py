@@ -16,8 +16,7 @@ from ffncc.frontends.terms.arguments import mapped
 from ffncc.hosts.outputs import Outputs, Padding
 from ffncc.hosts.quality import Results
 from ffncc.ir import Array
-from ffncc.pytorch.code import Patch
-from ffncc.pytorch.install import patched
+from ffncc.pytorch.patches import Patch, patched
 
 _NARROW = (torch.bfloat16, torch.float16)
 

@@ -9,13 +9,13 @@ import threading
 from contextlib import suppress
 
 import torch
-import xxhash
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ffncc.pytorch.facts import Fact
-from ffncc.pytorch.memory import is_copy_on_write, is_from_checkpoint, is_shared, unmap_file_pages
-from ffncc.pytorch.weights import bytes_of
+from ffncc.pytorch.memory import is_copy_on_write, is_from_checkpoint, is_shared
+from ffncc.pytorch.pages import unmap_file_pages
+from ffncc.pytorch.weights import hash_of
 
 Digest = tuple[int, object]  # of the values, with their layout
 
@@ -40,7 +40,7 @@ def _layout(tensor: Tensor) -> object:
 def _read(tensor: Tensor) -> Digest:
     with _SEALING, _disable_current_modes(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
         vars(tensor.untyped_storage()).pop(_SEAL, None)
-        digest = xxhash.xxh3_128_intdigest(bytes_of(tensor).data), (tensor.shape, tensor.dtype)
+        digest = hash_of(tensor), (tensor.shape, tensor.dtype)
         if not (is_shared(tensor) or tensor.is_shared()):  # type: ignore[no-untyped-call]
             if is_from_checkpoint(tensor):
                 _move_to_the_heap(tensor)

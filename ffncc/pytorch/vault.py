@@ -14,22 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ffncc.ir import Array, Weight
-from ffncc.pytorch.launcher import Launcher
 from ffncc.pytorch.memory import is_foreign, is_shared
-from ffncc.pytorch.weights import Part, View, bytes_of, to_array
+from ffncc.pytorch.weights import Part, View, bytes_of, hash_of, to_array
 from ffncc.support.errors import UnsupportedError
-
-# Held from finding a loan to making an alias of it, so that no audit ends the loan between the two.
-_LENDING = threading.RLock()
-
-
-def _digest(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(bytes_of(tensor).data)
 
 
 class Spill:
@@ -76,8 +67,10 @@ class _Entry:
 class Vault:
     """While it `is_open`, the block runs its own code, so what is unpacked stays."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self.launcher = launcher
+    def __init__(self, unpack: Callable[[], list[Weight]], device: torch.device) -> None:
+        self.unpack, self.device = unpack, device
+        # Held from finding an aliased tensor to making another alias, so that no check drops it between.
+        self._lock = threading.RLock()
         self.entries: dict[str, _Entry] = {}
         self.loans: dict[str, Tensor] = {}
         self.is_open = False
@@ -85,13 +78,13 @@ class Vault:
 
     def fill(self, parameters: dict[str, tuple[Tensor, list[Part], bool]], spill: Spill) -> None:
         """Each name has a tensor, its parts, and whether PyTorch goes on computing with it."""
-        weights = self.launcher.weights()
+        weights = self.unpack()
         for name, (tensor, parts, keep) in parameters.items():
             like, views = torch.empty_like(tensor, device="meta"), {part.name: part.view for part in parts}
-            entry = partial(_Entry, like, digest := _digest(tensor), views)
+            entry = partial(_Entry, like, digest := hash_of(tensor), views)
             if keep or tensor.ndim == 1:
                 self.entries[name] = entry(tensor.clone().detach, True)
-            elif _digest(_assembled(like, views, weights)) == digest:
+            elif hash_of(_assembled(like, views, weights)) == digest:
                 self.entries[name] = entry()
             else:
                 self.entries[name] = entry(spill.write(tensor))
@@ -107,22 +100,16 @@ class Vault:
         if entry.is_kept and entry.source:
             return entry.source()
         with torch.inference_mode(False), torch._C._DisableFuncTorch(), _disable_current_modes():
-            flat = (
-                entry.source()
-                if entry.source
-                else _assembled(entry.like, entry.views, self.launcher.weights())
-            )
-            is_laid_out = flat.stride() == entry.like.stride() and flat.device == self.launcher.device
-            found = (
-                flat if is_laid_out else torch.empty_like(entry.like, device=self.launcher.device).copy_(flat)
-            )
+            flat = entry.source() if entry.source else _assembled(entry.like, entry.views, self.unpack())
+            is_laid_out = flat.stride() == entry.like.stride() and flat.device == self.device
+            found = flat if is_laid_out else torch.empty_like(entry.like, device=self.device).copy_(flat)
         if self.is_open:
             self._unpacked[name] = found
         return found
 
     def lend(self, name: str) -> Tensor:
         """Memory that is the parameter: what is written to it, the model computes with."""
-        with _LENDING, torch.inference_mode(False):
+        with self._lock, torch.inference_mode(False):
             if name not in self.loans:
                 is_own = self.entries[name].is_kept or self.is_open
                 self.loans[name] = self.values(name).clone() if is_own else self.values(name)
@@ -130,11 +117,11 @@ class Vault:
 
     def audit(self) -> str | None:
         """Ends the loans that came back unchanged, and says which one was written to."""
-        with _LENDING, _disable_current_modes():
+        with self._lock, _disable_current_modes():
             for name, tensor in list(self.loans.items()):
                 # Asked first, as a holder may write and then let go.
                 is_out = is_shared(tensor) or is_foreign(tensor)
-                if _digest(tensor) != self.entries[name].digest:
+                if hash_of(tensor) != self.entries[name].digest:
                     return f"{name} was written to"
                 if not is_out:
                     del self.loans[name]
@@ -144,7 +131,7 @@ class Vault:
         self.is_open, self._unpacked = False, {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Vault":
-        other = Vault(self.launcher)
+        other = Vault(self.unpack, self.device)
         other.entries, other.is_open = self.entries, self.is_open
         other.loans = {name: tensor.detach().clone() for name, tensor in self.loans.items()}
         return other

@@ -7,12 +7,15 @@ from functools import partial
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 
 from ffncc.frontends.tensors import LazyTensor
 from ffncc.ir import Array, Weight
 from ffncc.support.errors import UnsupportedError
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+Dtypes = tuple[torch.dtype, ...]
 View = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -67,7 +70,7 @@ class Parameters:
         """Why a parameter cannot be packed."""
         if not _is_plain(tensor) or id(tensor) not in self._slots:
             return "its weights are not plain tensors"
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        if tensor.dtype not in FLOATS:
             return f"its weights are {tensor.dtype}, not float32, bfloat16 or float16"
         if tensor.device.type not in ("cpu", "cuda"):
             return f"its weights are on the {tensor.device.type} device"
@@ -116,6 +119,10 @@ def stored_arrays(model: nn.Module) -> Iterator[tuple[str, Array]]:
         for key, tensor in (module._parameters | buffers).items():
             if tensor is not None and _is_plain(tensor) and not (tensor.is_meta or tensor.is_quantized):
                 yield f"{path}.{key}".lstrip("."), bytes_of(tensor)
+
+
+def hash_of(tensor: torch.Tensor) -> int:
+    return xxhash.xxh3_128_intdigest(bytes_of(tensor).data)
 
 
 def bytes_of(tensor: torch.Tensor) -> Array:

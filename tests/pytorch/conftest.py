@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+import xxhash
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +12,14 @@ def inference_without_unpacking():
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*outside its compiled block")
         yield
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The size of each weight that is read to see whether it changed."""
+    sizes, digest = [], xxhash.xxh3_128_intdigest
+    monkeypatch.setattr(xxhash, "xxh3_128_intdigest", lambda data: sizes.append(len(data)) or digest(data))
+    return sizes
 
 
 @pytest.fixture(autouse=True)

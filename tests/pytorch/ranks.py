@@ -5,6 +5,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -33,6 +34,17 @@ def error(block, graph):
     return float(worst_error(y.view(6, -1).numpy(), evaluate(graph, x, residual)))
 
 
+class SlightlyWrong:
+    """A compiled part whose error only the ranks' joint check can see."""
+
+    def __init__(self, graph, **settings):
+        self.compiled = ffncc.compile(graph, **settings)
+        self.report = self.compiled.report
+
+    def __call__(self, *rows):
+        return 1.001 * self.compiled(*rows)
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     seen = {"errors": {}}
@@ -47,12 +59,11 @@ def main(rank, folder):
     seen["ties"] = [
         failure(partial(ShardedBlock, tied, split=split, backend="numpy")) for split in ("hidden", "experts")
     ]
-    sound = ShardedBlock._compile
-    ShardedBlock._compile = lambda *args: lambda *rows: 1.001 * sound(*args)(*rows)
-    seen["wrong"] = [
-        failure(partial(ShardedBlock, tied, split=split, backend="numpy")) for split in ("hidden", "experts")
-    ]
-    ShardedBlock._compile = sound
+    with mock.patch("ffncc.distributed.compile", SlightlyWrong):
+        seen["wrong"] = [
+            failure(partial(ShardedBlock, tied, split=split, backend="numpy"))
+            for split in ("hidden", "experts")
+        ]
 
     graph, read, whole = ffncc.load(folder / "model", layer=1), {}, Blueprint.weight
     Blueprint.weight = lambda self, key, region=(): read.setdefault(key, whole(self, key, region))

@@ -19,8 +19,8 @@ from torch import nn
 import ffncc
 import ffncc.hosts.candidates
 import ffncc.tuning
-from ffncc.pytorch import restore
-from ffncc.pytorch.memory import unmap_file_pages
+from ffncc.pytorch import gpu, restore
+from ffncc.pytorch.pages import unmap_file_pages
 from tests.pytorch.models import D, error, mlp, pair, same_state, tokens, written
 
 
@@ -222,7 +222,7 @@ def test_a_forked_child_gets_the_same_answer_and_does_not_hang(models):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch, and a GPU")
 def test_a_cuda_model_gets_cuda_kernels(monkeypatch):
-    monkeypatch.setattr("ffncc.pytorch.gpu._if_not_faster", lambda *_: None)
+    monkeypatch.setattr(gpu, "seconds", lambda call, device: 1 if call.func.__name__ == "attempt" else 2)
     original, model = pair(mlp().cuda())
     assert [each.report.target for each in model.ffncc_report.replaced.values()] == ["cuda"]
     y = model(tokens(5).cuda())

@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import ffncc
-from ffncc.pytorch import restore, seals
-from ffncc.pytorch.dynamo import joining
+from ffncc.pytorch import restore
 from ffncc.pytorch.launcher import Launcher
 from tests import tiny_models as tiny
 from tests.pytorch.models import D, block, error, layers, mlp, pair, tokens, written
@@ -136,17 +135,16 @@ def test_a_change_to_a_plain_model_is_followed(change, dynamic, launches):
     assert change in ("eps", "a new activation") or not torch.equal(before, fast(x))
 
 
-def test_modules_of_one_class_share_a_graph_and_not_their_weights(monkeypatch):
+def test_modules_of_one_class_share_a_graph_and_not_their_weights(hashed, launches):
     first, x = mlp(), tokens(3)
     second = copy.deepcopy(first)
     second[0].weight.neg_()
     models = {model: compiled(model) for model in (first, second)}
     for _ in range(2):
+        hashed.clear()
         assert all(error(fast(x), model(x)) < 1e-5 for model, fast in models.items())
-        monkeypatch.setattr(seals, "_read", None)  # Unchanged weights are not read again.
-        monkeypatch.setattr(joining, "compile_alone", None)
+    assert not hashed and launches[:2] == launches[2:] and launches[0] is not launches[1]
     first[0].weight.data, second[0].weight.data = second[0].weight.data, first[0].weight.data
-    monkeypatch.undo()
     assert all(error(fast(x), model(x)) < 1e-5 for model, fast in models.items())
 
 

@@ -1,8 +1,8 @@
 """Dtypes, kinds of tensor, transforms and tracers: each gives what it does on the plain model."""
 
-import gc
 import io
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ffncc
-from ffncc.pytorch import operators
 from tests import tiny_models as tiny
 from tests.pytorch.models import D, block, error, inline_block, mlp, pair, tokens, written
 
@@ -126,15 +125,18 @@ def test_a_torchscript_module_is_refused(convert):
         convert(ffncc.accelerate(mlp(), backend="numpy"))
 
 
-def test_a_saved_trace_never_runs_another_model(monkeypatch):
-    def as_in_a_new_process():
-        monkeypatch.setattr(operators, "_COUNT", itertools.count(10**6))
+def test_a_saved_trace_never_runs_another_model(tmp_path):
+    def save():
+        model = ffncc.accelerate(mlp(), backend="numpy")
+        torch.jit.save(torch.jit.trace(lambda x: model(x), tokens(3)), f"{tmp_path}/trace")
 
-    as_in_a_new_process()
-    model = ffncc.accelerate(mlp(), backend="numpy")
-    torch.jit.save(torch.jit.trace(lambda x: model(x), tokens(3)), file := io.BytesIO())
-    as_in_a_new_process()
-    model = ffncc.accelerate(mlp(nn.ReLU()), backend="numpy")
-    gc.collect()
-    with pytest.raises(RuntimeError, match="runs only beside that model"):
-        torch.jit.load(io.BytesIO(file.getvalue()))(tokens(3))
+    def load():
+        other = ffncc.accelerate(mlp(nn.ReLU()), backend="numpy")
+        with pytest.raises(RuntimeError, match="runs only beside that model"):
+            torch.jit.load(f"{tmp_path}/trace")(other(tokens(3)))
+
+    for step in save, load:  # Both children start alike, as two runs of one program do.
+        child = multiprocessing.get_context("fork").Process(target=step, daemon=True)
+        child.start()
+        child.join(120)
+        assert child.exitcode == 0

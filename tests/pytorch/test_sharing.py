@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import ffncc
-from ffncc.pytorch import seals
 from ffncc.pytorch.launcher import Launcher
 from tests import tiny_models as tiny
 from tests.pytorch.models import FF, D, Operations, error, pair, tokens, written
@@ -99,13 +98,14 @@ def tied():
     return model
 
 
-def test_a_tied_output_layer_is_compiled_and_its_weight_is_not_read_again(monkeypatch):
+def test_a_tied_output_layer_is_compiled_and_its_weight_is_not_read_again(hashed):
     original, model = pair(tied())
-    monkeypatch.setattr(seals, "_read", None)
+    hashed.clear()
     model.state_dict()
     with Operations() as operations:
         y = model(IDS)
     assert error(y, original(IDS)) < 1e-5 and "addmm" not in operations.names
+    assert FF * D * 4 not in hashed
     assert model.head.weight is model.embed.weight and type(model.embed.weight) is nn.Parameter
 
 
@@ -142,7 +142,9 @@ def test_an_array_that_outlives_a_call_can_still_be_written_to(alias_comes):
     assert error(model(IDS), original(IDS)) < 1e-5
 
 
-def test_a_tied_weight_from_a_mapped_checkpoint_is_sealed_too(tmp_path):
+def test_a_tied_weight_from_a_mapped_checkpoint_is_not_read_again(tmp_path, hashed):
     tiny.make_model("gpt2").save_pretrained(tmp_path)
     model = ffncc.accelerate(type(tiny.make_model("gpt2")).from_pretrained(tmp_path), backend="numpy")
-    assert "lm_head" in model.ffncc_report.replaced and seals.sealed(model.lm_head.weight)
+    hashed.clear()
+    tiny.run("gpt2", model)
+    assert "lm_head" in model.ffncc_report.replaced and not hashed

@@ -92,6 +92,13 @@ def test_one_number_written_through_an_alias_reaches_the_model(route, is_earlier
     assert error(ffncc.accelerate(restore(model), backend="numpy")(tokens(3)), plain[1]) < 1e-5
 
 
+def reads(model, hashed):
+    """How many weights one call compares."""
+    hashed.clear()
+    model(tokens(3))
+    return len(hashed)
+
+
 def mapped(values, path, mode):
     values.tofile(path)
     return np.memmap(path, np.float32, mode, shape=values.shape)
@@ -137,39 +144,37 @@ def test_a_write_to_the_buffer_behind_a_parameter_reaches_the_model(buffer, wrap
 
 
 @pytest.mark.parametrize("form", ["safetensors", "torch.load", "mapped by torch.load"])
-def test_a_checkpoints_weights_are_not_compared(form, tmp_path, caplog):
+def test_a_checkpoints_weights_are_not_compared(form, tmp_path, caplog, hashed):
     model, path = mlp(), tmp_path / "checkpoint"
     (save_file if form == "safetensors" else torch.save)(model.state_dict(), path)
     state = load_file(path) if form == "safetensors" else torch.load(path, mmap=form != "torch.load")
     model.load_state_dict(state, assign=True)
     del state
     gc.unfreeze()
-    assert not loans(ffncc.accelerate(model, backend="numpy")) and "shares the memory" not in caplog.text
-
-
-def loans(model):
-    return list(model.forward.stand_in.vault.loans)
+    assert (
+        not reads(ffncc.accelerate(model, backend="numpy"), hashed) and "shares the memory" not in caplog.text
+    )
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_weights_are_compared_only_while_something_can_write_to_them(frozen, caplog):
+def test_weights_are_compared_only_while_something_can_write_to_them(frozen, caplog, hashed):
     model = mlp()
     state = model.state_dict()
     if frozen:
         gc.freeze()
     ffncc.accelerate(model, backend="numpy")(tokens(3))
-    assert loans(model) == list(state) and "shares the memory of 4 weights" in caplog.text
+    assert reads(model, hashed) == len(state) and "shares the memory of 4 weights" in caplog.text
     del state
     model.state_dict()
     model(tokens(3))
-    assert not loans(model) and not model.ffncc_report.paused
+    assert not reads(model, hashed) and not model.ffncc_report.paused
 
 
-def test_an_earlier_result_with_a_graph_is_no_alias():
+def test_an_earlier_result_with_a_graph_is_no_alias(hashed):
     model = mlp()
     with torch.enable_grad():
         expected = model(tokens(3))
-    assert not loans(ffncc.accelerate(model, backend="numpy"))
+    assert not reads(ffncc.accelerate(model, backend="numpy"), hashed)
     assert error(model(tokens(3)), expected) < 1e-5
 
 
@@ -182,14 +187,14 @@ def test_a_write_to_one_copy_leaves_the_other():
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
-def test_an_earlier_optimizer_is_refused_until_restore(options):
+def test_an_earlier_optimizer_is_refused_until_restore(options, hashed):
     original, model = mlp(), mlp()
     optimizers = [torch.optim.SGD(each.parameters(), 0.1, **options) for each in (original, model)]
     with torch.enable_grad():
         for each in (original, model):
             each(tokens(3)).sum().backward()
     weight = model[0].weight
-    assert not loans(ffncc.accelerate(model, backend="numpy"))
+    assert not reads(ffncc.accelerate(model, backend="numpy"), hashed)
     for write in (optimizers[1].step, lambda: setattr(weight, "data", torch.zeros(FF, D)), weight.data.zero_):
         with pytest.raises(ffncc.Error, match="restore"):
             write()

@@ -42,8 +42,9 @@ class Term:
 
     `op` is one of `SCALARS` or of these, with the `detail` that it takes: constant (a Constant), input (its
     name), opaque (an Opaque), activation (an ActivationKind), norm (kind and eps), matmul (a Constant stored
-    as (out, in)), sum, mean and max (over a row), slice (a range), concat, quantize (a Format), and
-    broadcast (a width: a constant or a single number, as a row for each token).
+    as (out, in)), sum, mean and max (over a row), slice (a range), concat, quantize (a Format),
+    broadcast (a width: a constant or a single number, as a row for each token), and call (of a block that
+    is already compiled: a function from the operands' nodes to the call's node).
 
     `origin` says where it was written. `width` is the length of a row, where that is known, and `depth`
     that of the longest path to the term.
@@ -59,6 +60,11 @@ class Term:
     @property
     def is_constant(self) -> bool:
         return self.op == "constant"
+
+    @property
+    def has_matrix(self) -> bool:
+        """Whether it is heavy enough to deserve a kernel."""
+        return self.op in ("matmul", "call")
 
     @property
     def operands(self) -> tuple["Term", ...]:

@@ -107,6 +107,9 @@ class _Lifter:
         match term.op, values:
             case "matmul", [x]:
                 return n.MatMul(x, self._weight(term.detail))
+            case "call", _:
+                call: n.Node = term.detail(*values)
+                return call
             case "activation", [x]:
                 return n.Activation(x, *term.detail)
             case "norm", [x]:

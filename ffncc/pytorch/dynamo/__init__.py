@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import forward_ad
 
 from ffncc.hosts.report import LOG
-from ffncc.pytorch import operators
+from ffncc.pytorch.dispatch import is_transforming
 from ffncc.pytorch.dynamo.program import Program
 from ffncc.pytorch.dynamo.rotary import move_rotations
 from ffncc.pytorch.dynamo.survey import Survey
 from ffncc.pytorch.memory import ALIAS_WARNING
+from ffncc.pytorch.runner import Runner
 from ffncc.support.errors import InputError, needing_memory
 from ffncc.support.machine import trim_heap
 from ffncc.support.options import Options
@@ -56,11 +56,11 @@ class _Programs:
         self._own: dict[object, Program] = {}
 
     def run(self, *args: Any) -> Any:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if is_transforming():
             return self.survey.module.forward(*args)
         # A program refers to its blocks' modules, so they must be the ones to keep it.
         handle = self.survey.first_handle
-        programs = self._own if handle is None else operators.find(handle).programs.setdefault(self, {})
+        programs = self._own if handle is None else Runner.find(handle).rewritten.setdefault(self, {})
         program = programs.get(key := tuple([id(args[place]) for place in self.places]))
         if program is None or not program.holds(args):
             if program is None and self.places:

@@ -5,7 +5,7 @@ The cut depends on no number of tokens, so that the graphs for other shapes need
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,17 @@ import torch
 from torch import fx
 
 from ffncc.compiler.built import Built
-from ffncc.frontends.terms import ROW, Constant, NotRowwise, Opaque, Tensor, Terms, between, shared_weight
+from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor, Terms, between, shared_weight
 from ffncc.frontends.terms.arguments import leaves
-from ffncc.frontends.terms.shapes import Count, concatenate
-from ffncc.frontends.terms.tensors import product
+from ffncc.frontends.terms.shapes import Count
 from ffncc.frontends.tracing.torch import translate as translation
 from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
-from ffncc.pytorch import operators
-from ffncc.pytorch.dynamo.effects import BLOCK, example
+from ffncc.pytorch.dynamo.effects import example
+from ffncc.pytorch.dynamo.joining import BlockOutput
 from ffncc.pytorch.dynamo.rotary import rotated, translate_rotated
 from ffncc.pytorch.dynamo.survey import Survey, function_of, is_plain, leading, size_of
+from ffncc.pytorch.operators import BLOCK
 from ffncc.pytorch.runner import Runner
-
-
-@dataclass(frozen=True)
-class Planned:
-    """One output of a block that `accelerate` planned. In a partition, a matrix of zeros stands for it."""
-
-    block: Built
-    place: int
 
 
 class Cutting:
@@ -39,9 +31,7 @@ class Cutting:
 
     def __init__(self, survey: Survey, args: Sequence[Any]) -> None:
         self.survey, self.args, self.terms = survey, args, Terms()
-        self.planned: dict[str, Planned] = {}
         self.origins: dict[fx.Node, set[fx.Node]] = {node: {node} for node in survey.stored}
-        self._stand_ins: dict[Planned, Constant] = {}
         self._after_products: set[fx.Node] = set()
         # An operation that gives several tensors is one with its items, unless something reads them whole.
         self.items = {node: items for node in survey.module.graph.nodes if (items := _items(node))}
@@ -95,7 +85,7 @@ class Cutting:
         is_plain_view = all(tensor.term.op == "slice" or tensor.term in sources for tensor in made)
         if not is_plain_view and self.survey.effects.is_exposed_view(node):
             raise NotRowwise("is a view that may be written to")
-        if any(term.op == "matmul" for term in between(tensor.term for tensor in made)):
+        if any(term.has_matrix for term in between(tensor.term for tensor in made)):
             self._after_products.update(operation.outputs)
         # Embeddings of positions and of words have the same shape only in a batch of one.
         is_join = sum(tensors[source].term.width != 1 for source in computed) > 1
@@ -133,14 +123,11 @@ class Cutting:
         if not launcher.can_join:
             raise NotRowwise("is a block that keeps its own kernel")
         inputs = [tensors[source] for source in leaves(list(node.args[0]))]  # type: ignore[arg-type]
-        x = inputs[0] if len(inputs) == 1 else concatenate(inputs, -1)
         assert isinstance(launcher.compiled, Built)
-        planned = Planned(launcher.compiled, launcher.place)
-        if planned not in self._stand_ins:
-            self.planned[name := f"block {len(self.planned)}"] = planned
-            zeros = np.broadcast_to(np.zeros((), np.float32), (*launcher.output_widths, x.width))
-            self._stand_ins[planned] = Constant.of(name, zeros)
-        return [product(x, self._stand_ins[planned])]
+        callee, [width] = BlockOutput(launcher.compiled, launcher.place), launcher.output_widths
+        return [
+            inputs[0].holding(self.terms.make("call", *(x.term for x in inputs), detail=callee, width=width))
+        ]
 
     def _checked(self, tensor: Tensor, node: fx.Node, computed: list[fx.Node]) -> Tensor:
         """Every value of a partition has the same tokens, in a shape that its arguments tell."""
@@ -160,7 +147,7 @@ class Cutting:
 
 
 def runner_of(node: fx.Node) -> Runner:
-    return operators.find(node.args[2])  # type: ignore[arg-type]
+    return Runner.find(node.args[2])  # type: ignore[arg-type]
 
 
 def _items(node: fx.Node) -> list[Any]:

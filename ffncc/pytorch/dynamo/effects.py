@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ffncc.frontends.terms.arguments import leaves
+from ffncc.pytorch.operators import BLOCK
 
-BLOCK = torch.ops.ffncc.block.default
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _IDLE = (torch._C._are_functorch_transforms_active, torch._C._log_api_usage_once)
 _AUTOCAST = (autocast_mode._enter_autocast, autocast_mode._exit_autocast)

@@ -1,8 +1,8 @@
-"""One kernel for a partition, in which each planned block keeps its formats and its guard."""
+"""Builds one kernel for a partition. Each accelerated block in it keeps its formats and its guard."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,87 +11,96 @@ from ffncc.compiler.built import Built
 from ffncc.hosts.candidates import compile_alone
 from ffncc.hosts.plan import fingerprints
 from ffncc.hosts.subgraph import Subgraph
-from ffncc.ir import Concat, Graph, Guard, MatMul, Node, Pointwise
+from ffncc.ir import Graph, Guard, Node, Pointwise
 from ffncc.ir.record import from_record, to_record
-from ffncc.pytorch.dynamo.cutting import Planned
 from ffncc.pytorch.launcher import unpacked
 from ffncc.support.options import Options
 
 
-@dataclasses.dataclass(eq=False)
-class Joined:
-    """It keeps its `members` alive, since they are known by their identities."""
+@dataclasses.dataclass(frozen=True)
+class BlockOutput:
+    """One output of a block that `accelerate` compiled. It is the detail of a call term."""
 
     block: Built
-    members: Sequence[Planned]
+    place: int
+
+    def __call__(self, *sources: Node) -> "BlockCall":
+        return BlockCall(sources, self.block, self.place)
 
 
-_KERNELS: WeakValueDictionary[str, Joined] = WeakValueDictionary()
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class BlockCall(Node):
+    """The node for a call term. It is inlined only when a kernel is built, as that unpacks the weights."""
+
+    sources: tuple[Node, ...]
+    block: Built
+    place: int
+
+    @functools.cached_property
+    def width(self) -> int:
+        return self.block.ports.outputs[self.place]
+
+    def arguments(self) -> Iterator[tuple[str, object]]:
+        return iter({"sources": self.sources, "block": id(self.block), "place": self.place}.items())
 
 
-def kernel_for(partition: Graph, planned: Mapping[str, Planned], settings: Mapping[str, Any]) -> Joined:
-    """Graphs of other shapes, and other modules with the same weights, get the same one."""
-    members = [planned[matmul.w.name] for matmul in partition.matmuls if matmul.w.name in planned]
-    if members and _is_whole_block(partition, members):
-        return Joined(members[0].block, members)
-    own = fingerprints((str(at), w.values) for at, w in enumerate(partition.weights) if w.name not in planned)
-    key = digest(to_record(partition), own, [(id(each.block), each.place) for each in members], settings)
-    if not (found := _KERNELS.get(key)):
-        blocks = list(dict.fromkeys(each.block for each in members))
+@dataclasses.dataclass(eq=False)
+class JoinedKernel:
+    """A partition's kernel. It keeps its `members` alive, since its cache key holds their ids."""
+
+    block: Built
+    members: Sequence[Built]
+
+
+# Dynamo calls the backend anew for each shape and passes no state along, so this cache is the process's.
+_KERNELS: WeakValueDictionary[str, JoinedKernel] = WeakValueDictionary()
+
+
+def kernel_for(partition: Graph, settings: Mapping[str, Any]) -> JoinedKernel:
+    """Builds a partition's kernel, or finds the one from another shape or a module with equal weights."""
+    blocks = list(dict.fromkeys(node.block for node in partition.nodes if isinstance(node, BlockCall)))
+    if blocks and _is_only(blocks[0], partition):
+        return JoinedKernel(blocks[0], blocks)
+    weights = fingerprints((str(place), weight.values) for place, weight in enumerate(partition.weights))
+    if not (found := _KERNELS.get(key := digest(to_record(partition), weights, settings))):
         loosest = max((block.options for block in blocks), key=lambda each: each.tolerance, default=Options())
         options = dataclasses.replace(loosest, gelu="auto", **settings)
-        part = Subgraph(_with_blocks(partition, planned, blocks, options.tolerance), options)
-        found = _KERNELS[key] = Joined(compile_alone(part, options), members)
+        subgraph = Subgraph(_with_blocks(partition, blocks, options.tolerance), options)
+        found = _KERNELS[key] = JoinedKernel(compile_alone(subgraph, options), blocks)
     return found
 
 
-def _is_whole_block(partition: Graph, members: list[Planned]) -> bool:
-    block = members[0].block
-    is_bare = partition.nodes[1:] == partition.outputs == partition.matmuls
-    is_side_by_side = all(matmul.x is partition.nodes[0] for matmul in partition.matmuls)
-    return (
-        is_bare
-        and is_side_by_side
-        and members == [Planned(block, at) for at in range(len(block.ports.outputs))]
-    )
+def _is_only(block: Built, partition: Graph) -> bool:
+    """Says whether the partition does just what the block's own kernel does."""
+    inputs = tuple(partition.inputs.values())
+    calls = [isinstance(y, BlockCall) and (y.sources, y.block, y.place) for y in partition.outputs]
+    return calls == [(inputs, block, place) for place in range(len(block.ports.outputs))]
 
 
-def _with_blocks(
-    partition: Graph, planned: Mapping[str, Planned], blocks: list[Built], tolerance: float
-) -> Graph:
-    """A token that any of the guards doubts is redone through the whole partition."""
-    graphs = {block: _graph_of(block) for block in blocks}
-    joined, risks = _inlined(partition, planned, graphs.__getitem__)
+def _with_blocks(partition: Graph, blocks: list[Built], tolerance: float) -> Graph:
+    """Inlines the blocks. A token that any of their guards doubts is redone through the whole partition."""
+    graphs = {b: from_record(b.record, unpacked(b.kernel), b.report.name).expanded() for b in blocks}
+    joined, risks = _inlined(partition, graphs)
     if not risks:
         return joined
-    exact, _ = _inlined(partition, planned, lambda block: _exact(graphs[block]))
+    exact, _ = _inlined(partition, {b: g.guard.exact if g.guard else g for b, g in graphs.items()})
     risk = functools.reduce(lambda a, b: Pointwise("maximum", (a, b)), risks)
     return joined.guarded(Guard(risk, exact, tolerance))
 
 
-def _graph_of(block: Built) -> Graph:
-    return from_record(block.record, unpacked(block.kernel), block.report.name).expanded()
-
-
-def _exact(graph: Graph) -> Graph:
-    return graph.guard.exact if graph.guard else graph
-
-
-def _inlined(
-    partition: Graph, planned: Mapping[str, Planned], graph_of: Callable[[Built], Graph]
-) -> tuple[Graph, list[Node]]:
+def _inlined(partition: Graph, graphs: Mapping[Built, Graph]) -> tuple[Graph, list[Node]]:
+    """Gives the partition with `graphs` in place of its calls, and the risk of each guarded call."""
     calls: dict[tuple[Built, tuple[Node, ...]], dict[Node, Node]] = {}
 
     def inline(_: Node, node: Node) -> Node:
-        if not isinstance(node, MatMul) or not (member := planned.get(node.w.name)):
+        if not isinstance(node, BlockCall):
             return node
-        graph = graph_of(member.block)
-        sources = node.x.parts if isinstance(node.x, Concat) and len(graph.inputs) > 1 else (node.x,)
-        if (member.block, sources) not in calls:
-            calls[member.block, sources] = graph.reading(sources)
-        return calls[member.block, sources][graph.outputs[member.place]]
+        graph, key = graphs[node.block], (node.block, node.sources)
+        if key not in calls:
+            calls[key] = graph.reading(node.sources)
+        return calls[key][graph.outputs[node.place]]
 
     joined = partition.mapped(inline)
     return joined, [
-        nodes[guard.risk] for (block, _), nodes in calls.items() if (guard := graph_of(block).guard)
+        nodes[guard.risk] for (block, _), nodes in calls.items() if (guard := graphs[block].guard)
     ]

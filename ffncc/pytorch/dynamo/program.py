@@ -10,15 +10,16 @@ from torch import Tensor, fx
 from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.report import LOG
 from ffncc.pytorch.dynamo.cutting import Cutting, runner_of
-from ffncc.pytorch.dynamo.effects import BLOCK, example
-from ffncc.pytorch.dynamo.joining import Joined, kernel_for
+from ffncc.pytorch.dynamo.effects import example
+from ffncc.pytorch.dynamo.joining import JoinedKernel, kernel_for
 from ffncc.pytorch.dynamo.survey import Survey, leading, name_of, size_of
 from ffncc.pytorch.facts import Facts
-from ffncc.pytorch.guard import Dtypes
 from ffncc.pytorch.launcher import Launcher
 from ffncc.pytorch.memory import is_shared
+from ffncc.pytorch.operators import BLOCK
 from ffncc.pytorch.runner import Runner
 from ffncc.pytorch.seals import Digest, digest_of, sealed
+from ffncc.pytorch.weights import Dtypes
 from ffncc.support.errors import Error, OutOfMemoryError, UnsupportedError
 from ffncc.support.text import printable
 
@@ -37,7 +38,7 @@ class Program:
                 writer.copy(*dict.fromkeys([step.node, *step.outputs]))
                 if name_of(step.node) in _PRODUCTS and step in cut.left:
                     LOG.warning("%s", printable(f"torch.compile leaves {step.name}: it {cut.left[step]}"))
-            elif joined := _kernel(step, cutting, settings):
+            elif joined := _kernel(step, settings):
                 writer.call(step, joined)
                 origins.update(*map(cutting.origins_of, step.operations))
                 self._blocks += [_use(each.node) for each in step.operations if each.node.target is BLOCK]
@@ -70,8 +71,10 @@ class Program:
             return False
         if self._was_usual and self._is_usual():
             return True
-        verdicts = [runner.resumes(dtypes, autocast) for runner, dtypes, autocast in self._blocks]
-        self._was_usual = all(verdicts)
+        fit = [runner for runner, dtypes, autocast in self._blocks if runner.judge(dtypes, autocast)]
+        for runner in fit:
+            runner.resume()
+        self._was_usual = len(fit) == len(self._blocks)
         return self._was_usual
 
     def _has_aliased_weight(self, args: Sequence[Any]) -> bool:
@@ -86,9 +89,9 @@ def _use(block: fx.Node) -> tuple[Runner, Dtypes, Any]:
     return runner_of(block), tuple(example(x).dtype for x in inputs), block.args[5]
 
 
-def _kernel(partition: Partition, cutting: Cutting, settings: Mapping[str, Any]) -> Joined | None:
+def _kernel(partition: Partition, settings: Mapping[str, Any]) -> JoinedKernel | None:
     try:
-        joined = kernel_for(partition.graph, cutting.planned, settings)
+        joined = kernel_for(partition.graph, settings)
     except OutOfMemoryError:
         raise
     except Error as error:
@@ -114,7 +117,7 @@ class _Writer:
                 self.copy(*node.all_input_nodes)
                 self.nodes[node] = self.graph.node_copy(node, self.nodes.__getitem__)
 
-    def call(self, partition: Partition, joined: Joined) -> None:
+    def call(self, partition: Partition, joined: JoinedKernel) -> None:
         shape = leading(next(iter(partition.inputs)))
         inputs = [
             self._shaped(self.nodes[x], leading(x), shape, tensor.width)
@@ -145,11 +148,11 @@ class _Writer:
         return self.graph.call_method("reshape", (node, *sizes, width))
 
 
-def _call(joined: Joined, dtypes: list[torch.dtype], trains: bool) -> Any:
+def _call(joined: JoinedKernel, dtypes: list[torch.dtype], trains: bool) -> Any:
     launcher = Launcher(joined.block, torch.device("cpu"), joined.block.options.threads)
     launch = functools.partial(launcher.launch_checked, dtypes=dtypes)
 
-    def partition(*inputs: Tensor, kept: Joined = joined) -> Sequence[Tensor]:
+    def partition(*inputs: Tensor, kept: JoinedKernel = joined) -> Sequence[Tensor]:
         if trains and torch.is_grad_enabled():
             return _Inference.apply(launch, torch.zeros((), requires_grad=True), *inputs)  # type: ignore[no-any-return,no-untyped-call]
         return launch(inputs)

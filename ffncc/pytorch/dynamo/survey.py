@@ -9,8 +9,9 @@ from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from ffncc.pytorch.dynamo.effects import BLOCK, Effects, example
-from ffncc.pytorch.guard import FLOATS
+from ffncc.pytorch.dynamo.effects import Effects, example
+from ffncc.pytorch.operators import BLOCK
+from ffncc.pytorch.weights import FLOATS
 
 
 def size_of(size: Any) -> Any:
