@@ -28,7 +28,7 @@ CHECKS = {
 
 
 def write(folder: Path, shapes: Sequence[str], arch: str | None) -> None:
-    from ffncc.pytorch.discover import discover  # It says so if PyTorch is missing.
+    from ffncc.pytorch.finding.discover import discover  # It says so if PyTorch is missing.
 
     from ffncc.bench.gpu import checks  # isort: skip
 

@@ -60,7 +60,7 @@ class Request:
     def model(self) -> Any:
         """The whole transformers model, which `text` is run through."""
         from ffncc.frontends import as_path
-        from ffncc.pytorch.capture import open_model
+        from ffncc.pytorch.planning.capture import open_model
 
         return open_model(str(as_path(self.source)), self.commit)
 
@@ -92,7 +92,7 @@ class Request:
     def settings(self) -> dict[str, Any]:
         """Keyword arguments for `compile` and its kin."""
         if self.batch:
-            from ffncc.pytorch.capture import capture
+            from ffncc.pytorch.planning.capture import capture
 
             rows = capture(self.model, self.graph, self.layer or 0, self.batch)
             return self.changed(Options) | {"sample": rows}

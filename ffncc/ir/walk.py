@@ -4,22 +4,31 @@ This does not use networkx. Every cached compile walks graphs, and must not pay 
 order also numbers the nodes in records, and so decides the generated code and its tuning key.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import TypeVar
 
 from ffncc.ir.nodes import Node
 
+T = TypeVar("T")
 
-def walk(roots: Node | Iterable[Node], stop: Container[Node] = ()) -> tuple[Node, ...]:
-    """The nodes that `roots` need, each after its inputs, without those at and behind `stop`."""
-    order: dict[Node, None] = {}
-    pending = [(root, False) for root in ([roots] if isinstance(roots, Node) else list(roots)[::-1])]
+
+def postorder(roots: Iterable[T], inputs: Callable[[T], Sequence[T]], stop: Container[T]) -> tuple[T, ...]:
+    """Lists what `roots` need in any acyclic graph, each after its inputs, up to but without `stop`."""
+    order: dict[T, None] = {}
+    pending = [(root, False) for root in list(roots)[::-1]]
     while pending:
         node, ready = pending.pop()
         if ready:
             order[node] = None
         elif node not in order and node not in stop:
-            pending += [(node, True), *((source, False) for source in node.inputs[::-1])]
+            pending += [(node, True), *((source, False) for source in inputs(node)[::-1])]
     return tuple(order)
+
+
+def walk(roots: Node | Iterable[Node], stop: Container[Node] = ()) -> tuple[Node, ...]:
+    """The nodes that `roots` need, each after its inputs, without those at and behind `stop`."""
+    return postorder([roots] if isinstance(roots, Node) else roots, attrgetter("inputs"), stop)
 
 
 def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:

@@ -1,4 +1,8 @@
-"""PyTorch models with compiled blocks in them."""
+"""PyTorch models with compiled blocks in them.
+
+`replace.py` has the steps of `accelerate`, and `install.py` makes the only lasting changes to a model.
+Each folder's docstring says what belongs in it.
+"""
 
 from importlib.util import find_spec
 

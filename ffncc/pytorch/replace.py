@@ -1,4 +1,4 @@
-"""`accelerate`: find, build, check, and only then change the model."""
+"""The steps of `accelerate`: find, build, check, and only then change the model."""
 
 from typing import Any, TypeVar
 
@@ -9,25 +9,28 @@ from ffncc.hosts.budget import compile_each
 from ffncc.hosts.plan import Fingerprints, ModelPlan, fingerprints, read_plan
 from ffncc.hosts.report import LOG, ModelReport
 from ffncc.hosts.tuning import tune_shapes
-from ffncc.pytorch.budget import spend
-from ffncc.pytorch.build import Team, check
-from ffncc.pytorch.discover import discover
-from ffncc.pytorch.gpu import losers, narrow_dtype
+from ffncc.pytorch.code.modules import is_transformers_model
+from ffncc.pytorch.finding.discover import discover
+from ffncc.pytorch.finding.sites import Site
 from ffncc.pytorch.install import install, is_accelerated, release_originals
-from ffncc.pytorch.memory import ALIAS_WARNING
-from ffncc.pytorch.runner import Runner
-from ffncc.pytorch.sites import Site
-from ffncc.pytorch.weights import stored_arrays
+from ffncc.pytorch.planning.budget import spend
+from ffncc.pytorch.planning.gpu import narrow_dtype, rejected_blocks
+from ffncc.pytorch.planning.groups import SiteGroup, check_kernel
+from ffncc.pytorch.running.runner import Runner
+from ffncc.pytorch.weights.aliases import ALIAS_WARNING
+from ffncc.pytorch.weights.parameters import stored_arrays
 from ffncc.support.errors import InputError, UnsupportedError, needing_memory
 from ffncc.support.inputs import AnyPath
 from ffncc.support.machine import trim_heap
 from ffncc.support.options import Options
 
-Model = TypeVar("Model", bound=nn.Module)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 @needing_memory("accelerating the model")
-def accelerate(model: Model, ffn_only: bool = False, plan: AnyPath | None = None, **settings: Any) -> Model:
+def accelerate(
+    model: AnyModule, ffn_only: bool = False, plan: AnyPath | None = None, **settings: Any
+) -> AnyModule:
     """Swap a model's FFN blocks, and unless `ffn_only` its other dense layers, for compiled ones, in place.
 
     `settings` are those of `ffncc.compile`, but `sample` is an input of the model. With one, `tolerance`
@@ -60,27 +63,25 @@ def _check_model(model: object) -> None:
 def _replace(
     model: nn.Module, ffn_only: bool, saved: AnyPath | None, settings: dict[str, Any], options: Options
 ) -> ModelReport:
-    """The sites, which hold the original weights, end with this call."""
-    groups, left = discover(model, ffn_only)
-    if all(sites[0].kind == "norm" for sites in groups):
+    """Finds, plans and installs the kernels. The sites, which hold the original weights, end with it."""
+    found, left = discover(model, ffn_only)
+    if all(sites[0].kind == "norm" for sites in found):
         wanted = "FFN block" if ffn_only else "FFN block or dense layer"
         reasons = "".join(f"; {path}: {reason}" for path, reason in list(left.items())[:3])
         raise UnsupportedError(f"accelerate: found no {wanted} to compile in {type(model).__name__}{reasons}")
-    teams = [Team.of(sites, settings, _decodes(model)) for sites in groups]
-    parts, weights = [team.part for team in teams], fingerprints(stored_arrays(model))
+    groups = [SiteGroup.of(sites, settings, _decodes(model)) for sites in found]
+    weights = fingerprints(stored_arrays(model))
     if saved is None:
-        plan, dropped = _planned(model, teams, weights, options)
+        plan, dropped = _planned(model, groups, weights, options)
     else:
-        plan, dropped = read_plan(saved, parts, weights, settings), {}
+        plan, dropped = read_plan(saved, [group.subgraph for group in groups], weights, settings), {}
     runners, replaced = {}, {}
-    for team in teams:
-        if not (entry := plan.entries.get(name := team.part.graph.name)):
-            left |= {
-                site.graph.name: dropped.get(site, "the plan has no kernel for it") for site in team.sites
-            }
+    for group in groups:
+        if not (entry := plan.entries.get(name := group.subgraph.graph.name)):
+            left |= {s.graph.name: dropped.get(s, "the plan has no kernel for it") for s in group.sites}
             continue
-        for site, launcher in team.launchers(entry.block).items():
-            runners[site] = Runner(site.guard, launcher)
+        for site, launcher in group.launchers(entry.block).items():
+            runners[site] = Runner(site.watcher, launcher)
             narrow = narrow_dtype(site, entry.block)
             replaced[site.graph.name] = plan.replaced(name, site.kind, site.graph, narrow)
     report = plan.report(replaced, left)
@@ -89,29 +90,29 @@ def _replace(
 
 
 def _planned(
-    model: nn.Module, teams: list[Team], weights: Fingerprints, options: Options
+    model: nn.Module, groups: list[SiteGroup], weights: Fingerprints, options: Options
 ) -> tuple[ModelPlan, dict[Site, str]]:
-    """With the reason for each site that is better left as it is."""
-    parts = [team.part for team in teams]
-    outcome = compile_each(parts) if options.sample is None else spend(model, teams, options.sample)
+    """Builds and checks the kernels. Also gives the reason for each site that is better left as it is."""
+    subgraphs = [group.subgraph for group in groups]
+    outcome = compile_each(subgraphs) if options.sample is None else spend(model, groups, options.sample)
     runners = {}
-    for team in teams:
-        for site, launcher in team.launchers(outcome.blocks[team.part]).items():
-            check(site, launcher, team.part)
-            runners[site] = Runner(site.guard, launcher)
+    for group in groups:
+        for site, launcher in group.launchers(outcome.blocks[group.subgraph]).items():
+            check_kernel(site, launcher, group.subgraph)
+            runners[site] = Runner(site.watcher, launcher)
     if options.tune:
-        dtypes = {team.part: narrow_dtype(team.sites[0], outcome.blocks[team.part]) for team in teams}
+        dtypes = {g.subgraph: narrow_dtype(g.sites[0], outcome.blocks[g.subgraph]) for g in groups}
         tune_shapes(outcome.blocks, options.tune, dtypes)
-    if dropped := losers(runners, options.tokens):
+    if dropped := rejected_blocks(runners, options.tokens):
         message = "%d of %d blocks stay as they are on this GPU; model.ffncc_report says why"
         LOG.warning(message, len(dropped), len(runners))
-    for team in teams:
-        if team.sites[0] in dropped:
-            del outcome.blocks[team.part]
+    for group in groups:
+        if group.sites[0] in dropped:
+            del outcome.blocks[group.subgraph]
     return ModelPlan.of(outcome, weights, options), dropped
 
 
 def _decodes(model: nn.Module) -> bool:
-    """Only a transformers model can say that it does not."""
-    transformers: list[Any] = [module for module in model.modules() if hasattr(module, "base_model_prefix")]
+    """Says whether it may run on one token at a time. Only a transformers model can say that it does not."""
+    transformers: list[Any] = list(filter(is_transformers_model, model.modules()))
     return not transformers or any(each.can_generate() for each in transformers)

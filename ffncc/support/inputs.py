@@ -10,31 +10,35 @@ _Identity = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
-class _Ledger:
+class _Inputs:
+    """The name of each file that a program, or one command, has read."""
+
     is_command: bool
     names: dict[_Identity, str] = field(default_factory=dict)
 
 
-_ledgers = [_Ledger(is_command=False)]
+# This is the process's own state: a file that one call read must be safe from any later call that writes,
+# in any thread, and the two share no object. A command adds a scope of its own.
+_scopes = [_Inputs(is_command=False)]
 
 
 def _identity(path: AnyPath) -> _Identity:
-    """The same under every name and link of a file. A new file may get a deleted one's number."""
+    """Identifies a file under every name and link. Size and time count, as inode numbers are reused."""
     status = os.stat(path)  # noqa: PTH116
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def protect(*paths: AnyPath) -> None:
-    """Every reader of a user's file calls this, most through `frontends.formats.reading`."""
+    """Marks files as inputs. Every reader calls this, most through `frontends.formats.reading`."""
     for path in paths:
         with suppress(OSError, ValueError):  # What cannot be found cannot be lost.
-            _ledgers[-1].names.setdefault(_identity(path), os.fspath(path))
+            _scopes[-1].names.setdefault(_identity(path), os.fspath(path))
 
 
 def release(path: AnyPath) -> None:
-    """For a command whose purpose is to rewrite this input."""
+    """Unmarks an input, for a command whose purpose is to rewrite it."""
     with suppress(OSError, ValueError):
-        _ledgers[-1].names.pop(_identity(path), None)
+        _scopes[-1].names.pop(_identity(path), None)
 
 
 def input_at(path: AnyPath, is_earlier_output: bool) -> str | None:
@@ -42,15 +46,15 @@ def input_at(path: AnyPath, is_earlier_output: bool) -> str | None:
 
     A program may write a file, read it and write it again. A command has no reason to.
     """
-    ledger = _ledgers[-1]
-    return ledger.names.get(_identity(path)) if ledger.is_command or not is_earlier_output else None
+    inputs = _scopes[-1]
+    return inputs.names.get(_identity(path)) if inputs.is_command or not is_earlier_output else None
 
 
 @contextmanager
 def one_command() -> Iterator[None]:
     """All that is read within this block, and nothing else, is an input to all that it writes."""
-    _ledgers.append(_Ledger(is_command=True))
+    _scopes.append(_Inputs(is_command=True))
     try:
         yield
     finally:
-        _ledgers.pop()
+        _scopes.pop()

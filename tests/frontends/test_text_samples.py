@@ -11,7 +11,7 @@ import pytest
 import ffncc
 from ffncc.cli import main
 from ffncc.hosts.text import Batch
-from ffncc.pytorch.capture import capture
+from ffncc.pytorch.planning.capture import capture
 from tests import tiny_models
 from tests.tiny_text import LINES, WORDS, write_tokenizer
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import ffncc
 from ffncc.pytorch import restore
-from ffncc.pytorch.launcher import Launcher
+from ffncc.pytorch.running.launcher import Launcher
 from tests import tiny_models as tiny
 from tests.pytorch.models import D, block, error, layers, mlp, pair, tokens, written
 
@@ -309,12 +309,12 @@ def test_a_write_in_place_is_kept_whatever_its_name(write, mode):
 
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_a_write_to_an_argument_that_is_a_weight_counts_at_once(accelerated):
-    def story(model, prepare):
+    def results(model, prepare):
         forward = prepare(lambda x, other: (other.mul_(2), model(x))[1])
         return forward(tokens(3), torch.ones(40, D)), forward(tokens(3), model.state_dict()["0.weight"])
 
     model = ffncc.accelerate(mlp(), **IN_NUMPY) if accelerated else mlp()
-    torch.testing.assert_close(story(model, compiled), story(mlp(), lambda forward: forward))
+    torch.testing.assert_close(results(model, compiled), results(mlp(), lambda forward: forward))
 
 
 def rotary(h, table, change=lambda straight: None):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ffncc
-from ffncc.pytorch.launcher import Launcher
+from ffncc.pytorch.running.launcher import Launcher
 from tests import tiny_models as tiny
 from tests.pytorch.models import FF, D, Operations, error, pair, tokens, written
 

@@ -1,4 +1,4 @@
-"""What the operations of a Dynamo graph write to, learnt from PyTorch by running them on fake tensors."""
+"""Finds what the operations of a Dynamo graph write to, by running them on fake tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ffncc.frontends.terms.arguments import leaves
-from ffncc.pytorch.operators import BLOCK
+from ffncc.pytorch.running.operators import BLOCK
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _IDLE = (torch._C._are_functorch_transforms_active, torch._C._log_api_usage_once)
@@ -22,7 +22,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def example(node: fx.Node) -> Any:
-    """The fake value that Dynamo recorded for the node."""
+    """Gives the fake value that Dynamo recorded for the node."""
     return node.meta.get("example_value")
 
 
@@ -48,7 +48,7 @@ class Effects(fx.Interpreter):
         return not self._written.isdisjoint(self._storages_of(node))
 
     def is_exposed_view(self, node: fx.Node) -> bool:
-        """Whether it shares an earlier value's memory, which the graph or its caller may write to."""
+        """Says whether it shares an earlier value's memory, which the graph or its caller may write to."""
         return node in self._views and bool(self._storages_of(node) & (self._written | self._returned))
 
     def run_node(self, node: fx.Node) -> Any:
@@ -86,7 +86,7 @@ class Effects(fx.Interpreter):
         return value
 
     def _is_private(self, written: set[int], writer: fx.Node) -> bool:
-        """Whether only the writer's own result can show the write, as with `layer(x).relu_()`."""
+        """Says whether only the writer's own result can show the write, as with `layer(x).relu_()`."""
         return all(
             owner.op.startswith("call") and owner not in self.ordered and list(owner.users) == [writer]
             for owner in map(self._owners.__getitem__, written)
@@ -96,11 +96,11 @@ class Effects(fx.Interpreter):
         return _storages([self.env.get(node) for node in nodes])
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Notes what the schemas and tags of the operators that run say about their effects."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.written: set[int] = set()
         self.has_other_effects = False
         self._targets: list[Any] = []  # Kept alive, so that no other storage gets the address of one.
@@ -128,7 +128,7 @@ def _is_library_call(node: fx.Node) -> bool:
 
 
 def _fresh(value: Any) -> Any:
-    """A value like this one, with plain sizes and memory of its own. None stands for an unusual tensor."""
+    """Makes a like value, with plain sizes and memory of its own. None stands for an unusual tensor."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, _SYMBOLS):
@@ -152,8 +152,5 @@ def _storages(value: Any) -> set[int]:
 
 
 def _layout(tensor: Tensor) -> object:
-    return (
-        str((tensor.shape, tensor.stride(), tensor.storage_offset())),
-        _storages(tensor),
-        tensor.requires_grad,
-    )
+    geometry = str((tensor.shape, tensor.stride(), tensor.storage_offset()))
+    return geometry, _storages(tensor), tensor.requires_grad

@@ -13,7 +13,7 @@ from ffncc.hosts.plan import fingerprints
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Graph, Guard, Node, Pointwise
 from ffncc.ir.record import from_record, to_record
-from ffncc.pytorch.launcher import unpacked
+from ffncc.pytorch.running.launcher import unpacked
 from ffncc.support.options import Options
 
 

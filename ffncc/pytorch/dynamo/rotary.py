@@ -1,4 +1,4 @@
-"""Rotary position embeddings, moved from the heads back onto the rows that a kernel computes.
+"""Moves rotary position embeddings from the heads back onto the rows that a kernel computes.
 
 For one token, the fourteen small operations that they take in each layer cost a third as much as its weights.
 """
@@ -12,12 +12,12 @@ from torch import Tensor, fx
 
 from ffncc.frontends import terms
 from ffncc.frontends.terms.shapes import rearranged
+from ffncc.pytorch.dynamo.analysis import GraphInfo, is_plain, leading, size_of
 from ffncc.pytorch.dynamo.effects import example
-from ffncc.pytorch.dynamo.survey import Survey, is_plain, leading, size_of
 
 
 def rotated(rows: Tensor, cos: Tensor, sin: Tensor, head: int) -> Tensor:
-    """The other operands are from `tiled`."""
+    """Rotates each head within the rows. `cos` and `sin` are from `tiled`."""
     return rows * cos + torch.unflatten(rows, -1, (-1, 2, head // 2)).flip(-2).flatten(-3) * sin
 
 
@@ -26,24 +26,24 @@ def translate_rotated(rows: terms.Tensor, cos: terms.Tensor, sin: terms.Tensor, 
 
 
 def tiled(table: Tensor, batch: int, heads: int, is_sine: bool) -> Tensor:
-    """From (1 or batch, tokens, head) to a row for each token. A sine's first halves change sign."""
+    """Turns (1 or batch, tokens, head) into a row for each token. A sine's first halves change sign."""
     if is_sine:
         first, second = table.chunk(2, -1)
         table = torch.cat((-first, second), -1)
     return table.expand(batch, -1, -1).repeat(1, 1, heads)
 
 
-def move_rotations(survey: Survey) -> None:
-    graph, tables = survey.module.graph, dict[object, fx.Node]()
+def move_rotations(info: GraphInfo) -> None:
+    graph, tables = info.module.graph, dict[object, fx.Node]()
     for node in list(graph.nodes):
         if not (found := _rotation(node)):
             continue
         heads, view, rows, cos, sin = found
         steps = _steps(node, {rows, cos, sin})
-        if not all(is_plain(example(each)) and not survey.effects.is_written(each) for each in steps):
+        if not all(is_plain(example(each)) and not info.effects.is_written(each) for each in steps):
             continue
         batch, count, length, head = map(size_of, example(heads).shape)
-        batch = survey.sizes.get(batch, batch)
+        batch = info.sizes.get(batch, batch)
         fits = all(leading(each)[1:] == (length,) and example(each).shape[-1] == head for each in (cos, sin))
         if not (fits and isinstance(batch, int | fx.Node) and example(node).shape == example(heads).shape):
             continue
@@ -56,7 +56,7 @@ def move_rotations(survey: Survey) -> None:
 
 
 def _steps(node: fx.Node, sources: set[fx.Node]) -> set[fx.Node]:
-    """The tensors from `sources` to `node`, both included."""
+    """Gives the tensors from `sources` to `node`, both included."""
     inputs = [] if node in sources else [n for n in node.all_input_nodes if isinstance(example(n), Tensor)]
     return {node}.union(*(_steps(each, sources) for each in inputs))
 
@@ -70,43 +70,28 @@ def _add(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> fx.Node:
 
 
 def _rotation(node: fx.Node) -> tuple[fx.Node, ...] | None:
-    """heads * cos + cat(-heads[..., half:], heads[..., :half]) * sin, as transformers spells it."""
-    match node.target is operator.add and _spelt(node, 5):
-        case (
-            operator.add,
-            (operator.mul, ("transpose", _, 1, 2), ("unsqueeze", _, 1)),
-            (
-                operator.mul,
-                (
-                    torch.cat,
-                    [(operator.neg, (operator.getitem, _, second)), (operator.getitem, _, first)],
-                    -1 | 3,
-                ),
-                ("unsqueeze", _, 1),
-            ),
-        ):
-            pass
-        case _:
-            return None
-    straight, crossed = node.all_input_nodes
-    (heads, cos), (halves, sin) = straight.all_input_nodes, crossed.all_input_nodes
-    negated, kept = halves.all_input_nodes
-    view, half = heads.all_input_nodes[0], size_of(example(heads).shape[-1])
-    if view.target != "view" or view.kwargs or not isinstance(half, int) or half % 2:
+    """Matches heads * cos + cat(-heads[..., half:], heads[..., :half]) * sin, as transformers spells it."""
+    try:
+        straight, crossed = _arguments(node, operator.add)
+        (heads, cos), (halves, sin) = _arguments(straight, operator.mul), _arguments(crossed, operator.mul)
+        (cos, cos_axis), (sin, sin_axis) = _arguments(cos, "unsqueeze"), _arguments(sin, "unsqueeze")
+        (negated, first), cat_axis = _arguments(halves, torch.cat)
+        [second] = _arguments(negated, operator.neg)
+        view, *swapped = _arguments(heads, "transpose")
+        rows, *_ = _arguments(view, "view")
+        _, _, count, head = map(size_of, example(view).shape)
+    except (TypeError, ValueError):  # An operation is another one, or has other arguments.
         return None
-    rows, half = view.all_input_nodes[0], half // 2
-    is_of_heads = kept.args[0] is negated.all_input_nodes[0].args[0] is heads
-    is_halved = (first, second) == ([..., slice(None, half)], [..., slice(half, None)])
-    is_by_token = example(view).ndim == 4 and leading(rows) == leading(view)[:2]
-    tables = cos.all_input_nodes[0], sin.all_input_nodes[0]
-    is_whole = isinstance(size_of(example(view).shape[2]), int)
-    return (heads, view, rows, *tables) if is_of_heads and is_halved and is_by_token and is_whole else None
+    if not (isinstance(count, int) and isinstance(head, int)) or head % 2 or view.kwargs:
+        return None
+    wanted = [[heads, (..., half)] for half in (slice(None, head // 2), slice(head // 2, None))]
+    is_halved = [_arguments(half, operator.getitem) for half in (first, second)] == wanted
+    has_axes = swapped == [1, 2] and cos_axis == sin_axis == 1 and cat_axis in (-1, 3)
+    is_by_token = leading(rows) == leading(view)[:2]
+    return (heads, view, rows, cos, sin) if is_halved and has_axes and is_by_token else None
 
 
-def _spelt(value: Any, depth: int) -> Any:
-    """A node as its target and its arguments."""
-    if isinstance(value, list | tuple):
-        return [_spelt(each, depth) for each in value]
-    if isinstance(value, fx.Node) and depth:
-        return value.target, *_spelt([*value.args, *value.kwargs.values()], depth - 1)
-    return value
+def _arguments(node: Any, target: object) -> list[Any]:
+    """Gives the arguments of a call of `target`, and none for anything else."""
+    is_call = isinstance(node, fx.Node) and node.target == target
+    return [*node.args, *node.kwargs.values()] if is_call else []

@@ -50,7 +50,7 @@ def pass_for_cuda(patch, emulator):
     """A model on the CPU is taken for one on a GPU, on which every replacement wins."""
     import torch
 
-    from ffncc.pytorch import gpu
+    from ffncc.pytorch.planning import gpu
 
     def seconds(call, device):
         before = emulator.controls.count_launches()

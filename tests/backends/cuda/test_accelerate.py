@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import ffncc
-from ffncc.pytorch import gpu, restore
-from ffncc.pytorch.launcher import Launcher
+from ffncc.pytorch import restore
+from ffncc.pytorch.planning import gpu
+from ffncc.pytorch.running.launcher import Launcher
 from tests.backends.cuda import stand_ins
 
 
@@ -27,7 +28,7 @@ def pair(dtype=torch.float32, **settings):
 
 
 def set_clock(monkeypatch, ours):
-    """`ours(runner, tokens)` gives a replacement's time, where its module takes 1."""
+    """`ours(dispatcher, tokens)` gives a replacement's time, where its module takes 1."""
 
     def seconds(call, device):
         owner, [inputs] = call.func.__self__, call.args
@@ -48,7 +49,7 @@ def test_a_16_bit_models_tensors_reach_its_kernels_uncast_and_come_out_no_worse(
 
 
 def test_a_block_that_loses_at_any_size_is_left_and_the_report_says_why(seen, monkeypatch, caplog):
-    set_clock(monkeypatch, lambda runner, tokens: 1.25 if runner.launcher.name == "2" and tokens > 1 else 0.5)
+    set_clock(monkeypatch, lambda block, n: 1.25 if block.runner.launcher.name == "2" and n > 1 else 0.5)
     with caplog.at_level(logging.WARNING, "ffncc"):
         original, model = pair()
     assert list(model.ffncc_report.replaced) == ["0"] and type(model[2].weight) is nn.Parameter
