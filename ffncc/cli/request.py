@@ -114,7 +114,7 @@ class Request:
     def model(self) -> Any:
         """The whole transformers model, which `text` is run through."""
         from ffncc.frontends import as_path
-        from ffncc.pytorch.capture import open_model
+        from ffncc.pytorch.planning.capture import open_model
 
         return open_model(str(as_path(self.source)), self.commit)
 
@@ -148,7 +148,7 @@ class Request:
         if self.whole and self.text:
             return self.changed(Options) | {"sample": sample_texts(self.text, self.whole_model.interface)}
         if self.batch:
-            from ffncc.pytorch.capture import capture
+            from ffncc.pytorch.planning.capture import capture
 
             rows = capture(self.model, self.graph, self.layer or 0, self.batch)
             return self.changed(Options) | {"sample": rows}

@@ -10,9 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import ffncc
-from ffncc.pytorch import restore, seals
-from ffncc.pytorch.dynamo import joining
-from ffncc.pytorch.launcher import Launcher
+from ffncc.pytorch import restore
+from ffncc.pytorch.running.launcher import Launcher
 from tests import tiny_models as tiny
 from tests.pytorch.models import D, block, error, layers, mlp, pair, tokens, written
 
@@ -136,17 +135,16 @@ def test_a_change_to_a_plain_model_is_followed(change, dynamic, launches):
     assert change in ("eps", "a new activation") or not torch.equal(before, fast(x))
 
 
-def test_modules_of_one_class_share_a_graph_and_not_their_weights(monkeypatch):
+def test_modules_of_one_class_share_a_graph_and_not_their_weights(hashed, launches):
     first, x = mlp(), tokens(3)
     second = copy.deepcopy(first)
     second[0].weight.neg_()
     models = {model: compiled(model) for model in (first, second)}
     for _ in range(2):
+        hashed.clear()
         assert all(error(fast(x), model(x)) < 1e-5 for model, fast in models.items())
-        monkeypatch.setattr(seals, "_read", None)  # Unchanged weights are not read again.
-        monkeypatch.setattr(joining, "compile_alone", None)
+    assert not hashed and launches[:2] == launches[2:] and launches[0] is not launches[1]
     first[0].weight.data, second[0].weight.data = second[0].weight.data, first[0].weight.data
-    monkeypatch.undo()
     assert all(error(fast(x), model(x)) < 1e-5 for model, fast in models.items())
 
 
@@ -311,12 +309,12 @@ def test_a_write_in_place_is_kept_whatever_its_name(write, mode):
 
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_a_write_to_an_argument_that_is_a_weight_counts_at_once(accelerated):
-    def story(model, prepare):
+    def results(model, prepare):
         forward = prepare(lambda x, other: (other.mul_(2), model(x))[1])
         return forward(tokens(3), torch.ones(40, D)), forward(tokens(3), model.state_dict()["0.weight"])
 
     model = ffncc.accelerate(mlp(), **IN_NUMPY) if accelerated else mlp()
-    torch.testing.assert_close(story(model, compiled), story(mlp(), lambda forward: forward))
+    torch.testing.assert_close(results(model, compiled), results(mlp(), lambda forward: forward))
 
 
 def rotary(h, table, change=lambda straight: None):
