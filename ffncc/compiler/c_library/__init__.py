@@ -11,15 +11,17 @@ import numpy as np
 
 from ffncc.compiler.bundle import Bundle
 from ffncc.compiler.c_library.toolchain import link
+from ffncc.runtime.abi import LINE
 from ffncc.runtime.c import braces, build_words, host_source
 from ffncc.runtime.probes import Probes
 from ffncc.support.arrays import Ports
 from ffncc.support.errors import InputError, UnsupportedError
 from ffncc.support.files import Output, make_folder, writing
+from ffncc.support.integers import round_up
 from ffncc.support.staging import temporary_folder
 
-# A library's code reaches its data by 32-bit offsets.
-_MAX_WEIGHT_BYTES = 1900 << 20
+# A library's code reaches its data by 32-bit offsets. Only x86-64 has a last section for larger data.
+_MAX_ARM_WEIGHT_BYTES = 1900 << 20
 _HEADER_SIGNATURE = rb"\A/\* [^\n]* compiled by ffncc"
 _LIBRARY_SIGNATURE = rb"\A\x7fELF.*?the code gave wrong answers on its stored probes"
 
@@ -34,9 +36,9 @@ def export_c(contents: Bundle, folder: str | os.PathLike[str], name: str) -> lis
     if len(machines) > 1:
         raise InputError("a library is for x86-64 or for Arm, not both; export each to a folder of its own")
     stored = contents.variants.stored
-    if len(stored.weights) + len(stored.cold_weights) > _MAX_WEIGHT_BYTES:
+    if "aarch64" in machines and len(stored.weights) + len(stored.cold_weights) > _MAX_ARM_WEIGHT_BYTES:
         raise UnsupportedError(
-            f"a library holds at most {_MAX_WEIGHT_BYTES >> 20} MiB of weights; save an .ffn file"
+            f"a library for Arm holds at most {_MAX_ARM_WEIGHT_BYTES >> 20} MiB of weights; save an .ffn file"
         )
     library, header = f"lib{name}.so", f"{name}.h"
     with temporary_folder() as work:
@@ -97,7 +99,8 @@ def _write_sources(work: Path, contents: Bundle, name: str) -> None:
     probes = contents.probes
     blobs = probe_blobs(probes)
     stored, builds = contents.variants.stored, []
-    blobs |= {"stored_weights": stored.weights.data, "stored_cold_weights": stored.cold_weights.data}
+    with (work / "stored_weights").open("wb") as file:
+        file.writelines([stored.weights.data, bytes(-len(stored.weights) % LINE), stored.cold_weights.data])
     for number, variant in enumerate(contents.variants.each):
         own = {
             f"build{number}": build_words(variant.build, variant.copies).data,
@@ -112,6 +115,7 @@ def _write_sources(work: Path, contents: Bundle, name: str) -> None:
         "NAME": name.upper(),
         "targets": ", ".join(variant.build.target.name for variant in contents.variants.each),
         "embedded": "\n".join(f'EMBED({symbol}, ".rodata", 64)' for symbol in blobs),
+        "cold_offset": str(round_up(len(stored.weights), LINE)),
         "builds": braces(builds),
         "probes": str(len(probes.exact)),
     }
