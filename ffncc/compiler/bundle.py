@@ -29,14 +29,16 @@ from ffncc.tuning import recall
 
 # The allowance for cancelling maths is slow to find, so a token gets it only if one run in float32
 # comes within this factor of the tolerance.
-_LUCK = 16
-_SLACK = 2  # between a plan's error or risk in NumPy and in a kernel, whose roundings fall differently
-_SMALL = 100_000  # weights. With so few outputs, one run can be lucky by any factor.
+_NEAR_FACTOR = 16
+_ROUNDING_FACTOR = (
+    2  # between a plan's error or risk in NumPy and in a kernel, whose roundings fall differently
+)
+_FEW_PARAMETERS = 100_000  # With so few, one run in float32 can be accurate by chance.
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """All that is shipped of one block."""
+    """Everything that a saved file or a library holds for one block."""
 
     compiled: Compiled
     record: Record
@@ -96,9 +98,11 @@ def probes_for(planned: Graph, tolerance: float) -> Probes:
         if guard:  # Probes test the code. The plan may itself lose more on them than on real tokens.
             unguarded = Graph([*guarded.outputs, guard.risk], inputs=list(guarded.inputs.values()))
             found = evaluate(unguarded, *reference.rows, dtype=np.float32)
-            lost = np.where(found[:, -1:] <= _SLACK, reference.sizes(found[:, :-1] - exact), 0)
-            allowed = np.fmax(allowed, _SLACK * lost)
-    for token in np.flatnonzero((rounding * _LUCK >= allowed).any(axis=-1) | (planned.parameters < _SMALL)):
+            lost = np.where(found[:, -1:] <= _ROUNDING_FACTOR, reference.sizes(found[:, :-1] - exact), 0)
+            allowed = np.fmax(allowed, _ROUNDING_FACTOR * lost)
+    for token in np.flatnonzero(
+        (rounding * _NEAR_FACTOR >= allowed).any(axis=-1) | (planned.parameters < _FEW_PARAMETERS)
+    ):
         allowed[token] = np.maximum(allowed[token], reference.allowance(int(token)))
     # With eps = 0, a token of zeros has no answer.
     sound = np.flatnonzero(np.isfinite(rounding).all(axis=-1))

@@ -5,7 +5,8 @@ import numpy as np
 from ffncc.compiler.check import Reference
 from ffncc.ir import Array, Bias, MatMul, Node, Route
 from ffncc.ir.reference import outputs_of, trace
-from ffncc.runtime.narrow import NarrowProbes, relative_errors
+from ffncc.runtime.narrow import NarrowProbes
+from ffncc.runtime.probes import relative_errors
 from ffncc.support.arrays import side_by_side
 
 _MOST_TOKENS = 256

@@ -77,7 +77,7 @@ def add_gpu_block(
         "cubins": {name: writer.add(cubin) for name, cubin in code.cubins.items()},
         "schedules": code.schedules,
         "narrow_probes": {
-            dtype: _add_probes(writer, Probes(each.inputs, each.exact, each.theirs))
+            dtype: _add_probes(writer, Probes(each.inputs, each.exact, each.torch_errors))
             for dtype, each in narrow.items()
         },
     }

@@ -44,9 +44,9 @@ class Entry:
 
 @dataclass(frozen=True, repr=False)
 class ModelPlan:
-    """`entries` go by the names of the parts' graphs, which must all differ."""
+    """The kernels of an accelerated model, and the quality that was measured with them."""
 
-    entries: dict[str, Entry]
+    entries: dict[str, Entry]  # by the names of the parts' graphs, which must all differ
     weights: Fingerprints
     tolerance: float
     quality: Quality
@@ -79,7 +79,7 @@ class ModelPlan:
 
 
 def fingerprints(weights: Iterable[tuple[str, Array]]) -> Fingerprints:
-    """Give all of a model's weights: those that no kernel holds decide the kernels' inputs."""
+    """Hashes each weight. It takes all of a model's: those outside the kernels decide the kernels' inputs."""
     return {name: _fingerprint(values) for name, values in weights}
 
 
@@ -98,7 +98,7 @@ def _graph_digest(graph: Graph) -> str:
 
 @needing_memory("saving the plan")
 def save_plan(model: object, path: str | os.PathLike[str], also: Sequence[str] = ()) -> None:
-    """Write the plans, code and packed weights of what `accelerate` returned. `also` adds CPU targets."""
+    """Writes the plans, code and packed weights of what `accelerate` returned. `also` adds CPU targets."""
     if not isinstance(plan := getattr(model, "ffncc_plan", None), ModelPlan):
         raise InputError(f"save_plan: this {type(model).__name__} is not one that ffncc.accelerate returned")
     writer, parts, added = Writer(), {}, [also] if isinstance(also, str) else also

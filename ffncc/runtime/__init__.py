@@ -1,1 +1,1 @@
-"""Running a built block. Nothing here imports more than NumPy."""
+"""The runtime, which loads and runs compiled code. Nothing here imports more than NumPy."""

@@ -1,4 +1,4 @@
-"""A block that can be called. It needs only NumPy, because a saved block is one too."""
+"""The callable that users get for a compiled or loaded block. It needs only NumPy."""
 
 import dataclasses
 import os
@@ -37,7 +37,7 @@ class Compiled:
         return self.kernel.redone - self._redone_by_checks if isinstance(self.kernel, Guarded) else 0
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        """Inputs go by position or by name. Several outputs come as a tuple."""
+        """Runs the block on inputs given by position or by name. Several outputs come as a tuple."""
         try:
             # A clean batch goes straight to the kernel: on a tiny block, these tests are most of a call.
             if self._is_plain and len(arrays) == 1 and not named and type(x := arrays[0]) is np.ndarray:
@@ -76,13 +76,13 @@ class Compiled:
         return kernel.on_device(*inputs)
 
     def save(self, path: str | os.PathLike[str], also: Sequence[str] = ()) -> None:
-        """Write one file that `ffncc.load_compiled` runs without the compiler. `also` adds CPU targets."""
+        """Writes one file that `ffncc.load_compiled` runs without the compiler. `also` adds CPU targets."""
         self._refuse_to_ship()
 
     def export_c(
         self, folder: str | os.PathLike[str], name: str = "ffn", also: Sequence[str] = ()
     ) -> list[Path]:
-        """Write a shared library and its header, and give their paths. `also` adds CPU targets."""
+        """Writes a shared library and its header, and gives their paths. `also` adds CPU targets."""
         self._refuse_to_ship()
 
     def _refuse_to_ship(self) -> NoReturn:

@@ -44,7 +44,7 @@ def allocate(size: int) -> Bytes:
 
 
 def spilled(data: Bytes) -> Bytes:
-    """A copy of `data`, as `spilled_chunks` makes it."""
+    """A read-only copy of `data` that takes memory only while it is read."""
     return spilled_chunks(len(data), lambda: [data])
 
 

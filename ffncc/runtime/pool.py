@@ -30,7 +30,7 @@ class ThreadPool:
         self.threads = 1  # The caller is one of them.
 
     def grow(self, threads: int, image: LoadedImage) -> None:
-        """Every image holds the same pool code. The first one's is kept."""
+        """Starts threads until there are that many. All images have the same pool code; one is kept."""
         with self._lock, on_given_cores():
             self._image = self._image or image
             serve = ctypes.c_void_p(self._image.address("ffncc_serve"))
@@ -50,7 +50,7 @@ _POOL: dict[None, ThreadPool] = {}
 
 
 def shared_pool() -> ThreadPool:
-    """Made at the first call, since only Linux can."""
+    """The process's pool. It is made at the first call, since other systems than Linux cannot make one."""
     return _POOL.get(None) or _POOL.setdefault(None, ThreadPool())
 
 
@@ -60,6 +60,7 @@ SPARE_SCRATCH: list[Scratch] = []
 
 
 def take_scratch(size: int) -> Scratch:
+    """A spare buffer of at least `size` bytes, or else a new one."""
     try:
         scratch = SPARE_SCRATCH.pop()
         if scratch[0] >= size:

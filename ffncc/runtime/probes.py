@@ -1,4 +1,4 @@
-"""Inputs and right answers that travel with a block, so that it can check itself where it lands."""
+"""The test inputs and right answers that are shipped with a block, so that it can check itself at load."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,20 +11,27 @@ from ffncc.support.arrays import Array, Ports, side_by_side
 
 @dataclass(frozen=True)
 class Probes:
-    """`inputs` are float32. `exact` has the outputs side by side, and `allowed` their distances from it."""
+    """Test tokens with their right answers."""
 
-    inputs: tuple[Array, ...]
-    exact: Array
-    allowed: Array
+    inputs: tuple[Array, ...]  # float32
+    exact: Array  # the outputs in float64, side by side
+    allowed: Array  # how far each token's outputs may be from those
 
     def measure(self, run: Callable[..., Sequence[Array]], ports: Ports) -> tuple[float, bool]:
         """The worst token's error, and whether every token passes."""
-        distances, sizes = (
-            np.stack([np.linalg.norm(part, axis=-1) for part in ports.split(values)], axis=-1)
-            for values in (side_by_side(run(*self.inputs)) - self.exact, self.exact)
-        )
-        errors = np.divide(distances, sizes, out=distances.copy(), where=sizes > 0)
-        return float(errors.max(initial=0)), bool(np.all(distances <= self.allowed))
+        y = side_by_side(run(*self.inputs))
+        passed = np.all(_norms(y - self.exact, ports) <= self.allowed)
+        return float(relative_errors(y, self.exact, ports).max(initial=0)), bool(passed)
+
+
+def relative_errors(y: Array, exact: Array, ports: Ports) -> Array:
+    """The relative error of each token and output. Where the right answer is zero, the distance from it."""
+    distances, sizes = _norms(y - exact, ports), _norms(exact, ports)
+    return np.asarray(np.divide(distances, sizes, out=distances.copy(), where=sizes > 0))
+
+
+def _norms(outputs: Array, ports: Ports) -> Array:
+    return np.stack([np.linalg.norm(part, axis=-1) for part in ports.split(outputs)], axis=-1)
 
 
 def stored_probes(file: Reader, sections: Header, ports: Ports) -> Probes:

@@ -35,6 +35,8 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What the compiler did to one block, and the error that it measured."""
+
     name: str
     backend: str
     target: str

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ffncc
+from ffncc.compiler.built import Built
 from ffncc.compiler.repacking import Layout, copy_table
 from ffncc.ir import BFLOAT16, Format, Precision
 from ffncc.ir.packing import pack_weights
@@ -15,6 +16,7 @@ from ffncc.runtime.block import Build, repacked
 from ffncc.runtime.container import reading
 from ffncc.runtime.load import read_build
 from ffncc.runtime.targets import TARGETS, find_target
+from ffncc.support.options import Options
 from ffncc_backends.tvm.cpu.builder import repack_image
 from ffncc_backends.tvm.cpu.forms import distinct_targets
 from ffncc_backends.tvm.cpu.lower import lower
@@ -105,6 +107,21 @@ def test_a_wider_cpu_gets_right_answers_from_a_file_written_here(tmp_path):
     kernel = kernel_for(graph, "avx512")
     kernel.build.weights[:] = build.weights
     assert worst_error(kernel(x)[0], evaluate(graph, x)) < 2e-6
+
+
+@pytest.mark.parametrize(("plan", "target"), [("bfloat16x2", "avx2"), ("float16", "generic")])
+def test_a_kernel_that_widened_its_weights_is_saved_with_the_narrow_ones(plan, target, tmp_path):
+    dtype, precision = PLANS[plan]
+    graph = make_graph("bare", 64, 128, dtype=dtype)
+    narrow, exact = planned(graph, precision), ffncc.compile(graph, tolerance=1e-4, backend="numpy")
+    f = Built(kernel_for(graph, target, precision), narrow, exact.report, Options(target=target))
+    f.save(tmp_path / "block.ffn", also=["amx"])
+    with reading(tmp_path / "block.ffn") as file:
+        assert [bool(build["repack"]) for build in file.header["builds"]] == [False, True]
+    x, _ = make_inputs(graph, 9)
+    assert worst_error(ffncc.load_compiled(tmp_path / "block.ffn")(x), evaluate(narrow, x)) < 1e-5
+    for found, weight in zip(ffncc.load(tmp_path / "block.ffn").weights, narrow.weights, strict=True):
+        np.testing.assert_array_equal(found.values, weight.values)
 
 
 def test_a_guarded_block_from_another_cpu_gives_this_ones_bits_in_python_and_in_c(tmp_path):

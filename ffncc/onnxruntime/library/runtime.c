@@ -1,5 +1,5 @@
 
-/* The little of ONNX Runtime's C interface, version 17, that the operators use. Its table of functions only
+/* The part of ONNX Runtime's C interface, version 17, that the operators use. Its table of functions only
  * ever grows at the end, so each keeps its place. */
 #include <stdarg.h>
 

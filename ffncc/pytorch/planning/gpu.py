@@ -15,7 +15,8 @@ from ffncc.pytorch.finding.sites import Site
 from ffncc.pytorch.running.dispatch import Dispatcher
 from ffncc.pytorch.running.runner import Runner
 from ffncc.runtime.compiled import Compiled
-from ffncc.runtime.narrow import NarrowProbes, relative_errors
+from ffncc.runtime.narrow import NarrowProbes
+from ffncc.runtime.probes import relative_errors
 from ffncc.support.arrays import Array, side_by_side
 from ffncc.tuning.paired_times import PairedTimes
 

@@ -19,7 +19,7 @@ def braces(values: Iterable[object]) -> str:
 
 
 def host_source(*more: str) -> str:
-    """system.c and the files named, after the constants that they share with the Python runtime."""
+    """The text of system.c and the named files, after the constants that they share with Python."""
     constants = {
         **{f"BLOCK_{field.name}": field.value for field in abi.BlockField},
         "POOL_BYTES": abi.POOL_BYTES,

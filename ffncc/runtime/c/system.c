@@ -1,4 +1,4 @@
-/* What any C program needs to run generated code: the CPU's features, memory, and a check on stored probes.
+/* What any C program needs to run generated code: the CPU's features, memory, weights, and a check on stored probes.
  * The constants before this text come from the Python runtime's tables. It is also valid C++, which is how
  * TVM's RPC server builds it. */
 #include <fcntl.h>

@@ -10,7 +10,7 @@ from ffncc.bench.peers.torch_module import block_module
 from ffncc.compiler.check import Reference
 from ffncc.compiler.narrow import narrow_probes
 from ffncc.ir.reference import evaluate
-from ffncc.runtime.narrow import relative_errors
+from ffncc.runtime.probes import relative_errors
 from ffncc_backends.tvm.cuda.plan import plans_for
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.graphs import force, lowered
@@ -60,7 +60,7 @@ def test_the_model_of_pytorchs_rounding_is_close_to_pytorch_and_no_looser(form, 
     probes = narrow_probes(Reference(graph), dtype)
     x = torch.from_numpy(probes.inputs[0]).to(getattr(torch, dtype))
     real = errors(block_module(graph, x.dtype)(x).detach(), graph, x)
-    assert 0.6 < np.median(probes.theirs) / np.median(real) < 1.05
+    assert 0.6 < np.median(probes.torch_errors) / np.median(real) < 1.05
 
 
 def test_a_program_that_is_worse_than_pytorch_is_dropped_and_the_report_says_so(
