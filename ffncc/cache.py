@@ -43,7 +43,7 @@ def directory() -> Path:
 
 
 def entry_path(kind: Kind, key: str) -> Path:
-    """A build serves one release. A tuning record's key names its code, so it outlives releases."""
+    """Gives an entry's file. A build serves one release, and a tuning record outlives releases."""
     return directory() / kind / (digest(__version__ if kind == "builds" else None, key) + _SUFFIXES[kind])
 
 
@@ -58,7 +58,7 @@ def entries(kind: Kind) -> dict[Path, os.stat_result]:
 
 
 def read_entry(path: Path) -> bytes:
-    """Empty unless it can be read, and only this user or root could have written it: builds are code."""
+    """Reads an entry. It is empty if another user could have written it, since builds are code."""
     with suppress(OSError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         if not hasattr(os, "geteuid") or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022):

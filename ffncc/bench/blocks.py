@@ -31,6 +31,8 @@ _VISITS_PER_EXPERT = 4  # With few tokens, a mixture needs several batches to re
 
 @dataclass(frozen=True)
 class Method:
+    """The settings of a race: threads, the size of a stack, and the number and length of turns."""
+
     threads: int
     stack_bytes: int
     rounds: int
@@ -43,7 +45,7 @@ def race(
     contenders: Sequence[Contender],
     method: Method,
 ) -> Findings:
-    """The first contender is the subject. Blocks are loaded one at a time, so only one's weights are held."""
+    """Races each block at each token count, loading one at a time. The first contender is the subject."""
     cells: list[Cell] = []
     with progress_bar("Racing", len(blocks) * len(token_counts)) as show:
         for block in blocks:
@@ -71,7 +73,7 @@ def gaussian_inputs(graph: Graph, tokens: int, seed: int) -> list[Array]:
 
 
 def with_sample(settings: dict[str, Any], graph: Graph) -> dict[str, Any]:
-    """A loose tolerance is planned on other tokens than those that are timed and checked."""
+    """Adds a sample for a loose tolerance. Its tokens differ from those that are timed and checked."""
     if "sample" in settings or settings.get("tolerance", DEFAULT_TOLERANCE) <= DEFAULT_TOLERANCE:
         return settings
     sample = gaussian_inputs(graph, _SAMPLE_TOKENS, seed=0)
@@ -125,9 +127,7 @@ def _cells(
     with ExitStack() as cleanup:
         # The tuner takes timings, so it needs the machine to itself.
         pool = ThreadPoolExecutor(1 if subject.options.get("tune") else method.threads)
-        cleanup.callback(
-            pool.shutdown, cancel_futures=True
-        )  # By then the workers are closed, so no job waits.
+        cleanup.callback(pool.shutdown, cancel_futures=True)  # It runs after the workers are closed.
         present = (c for c in contenders if c.name in graphs)
         workers = {c.name: cleanup.enter_context(ContenderWorker(c, method.threads)) for c in present}
         loads = {name: pool.submit(load, name) for name in workers}

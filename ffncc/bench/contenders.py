@@ -1,4 +1,4 @@
-"""Who races a block on the CPU, in each class of precision."""
+"""The contenders for a block on the CPU, in each class of precision."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _EAGER, _COMPILED, _TRANSFORMERS = (
 
 INT8_TOLERANCE = 5e-2  # From here up, the rivals are those in int8.
 
-# By the least tolerance at which ffncc races them.
+# The peers of each precision class, by the least tolerance at which ffncc races them.
 CLASSES = {
     0: (
         Contender("ort", _ORT),
@@ -51,9 +51,9 @@ TRANSFORMERS = (
 )
 PEERS = {peer.name: peer for peers in CLASSES.values() for peer in peers}
 
-# What holds oneDNN, MKL and PyTorch's own kernels to an instruction set. ONNX Runtime has no such switch.
-_SWITCHES = "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY"
-_HELD = {
+# These limit oneDNN, MKL and PyTorch's own kernels to an instruction set. ONNX Runtime has no such switch.
+_ISA_VARIABLES = "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY"
+_ISA_SETTINGS = {
     "avx2": ("AVX2", "AVX2", "avx2"),
     "avx2-vnni": ("AVX2_VNNI", "AVX2_E1", "avx2"),
     "avx512": ("AVX512_CORE", "AVX512", "avx512"),
@@ -65,7 +65,7 @@ _HELD = {
 def lineup(
     settings: dict[str, Any], names: Sequence[str] | None = None, baseline: Path | None = None
 ) -> list[Contender]:
-    """ffncc with these compile options, then the peers named: by default, those of its class."""
+    """Lists ffncc with these compile options, then the named peers: by default, those of its class."""
     options = Options.parse(settings)
     same_class = CLASSES[max(least for least in CLASSES if options.tolerance >= least)]
     ours = Contender("ffncc", OURS, "subject", options=settings)
@@ -77,7 +77,7 @@ def lineup(
     if options.tolerance > DEFAULT_TOLERANCE:
         exact = settings | {"tolerance": DEFAULT_TOLERANCE, "tune": 0}
         contenders.append(Contender(OUR_FLOAT32, OURS, "shown", options=exact))
-    held = dict(zip(_SWITCHES, _HELD.get(options.target, ()), strict=False))
+    held = dict(zip(_ISA_VARIABLES, _ISA_SETTINGS.get(options.target, ()), strict=False))
     wider_here = options.target.startswith("avx2") and find_target("native").name != options.target
     for peer in same_class if names is None else pick(list(PEERS.values()), names):
         role = peer.role if peer in same_class and not (wider_here and peer.runner == _ORT) else "shown"

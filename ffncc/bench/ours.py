@@ -13,6 +13,8 @@ from ffncc.support.options import DEFAULT_TOLERANCE
 
 
 class FfnccStack(Stack):
+    """A stack of blocks that ffncc compiled."""
+
     def __init__(self, graph: Graph, setup: Setup) -> None:
         super().__init__(graph, setup)
         ffncc, self.version = setup.import_ffncc()

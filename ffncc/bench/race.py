@@ -1,4 +1,4 @@
-"""The one way to race, for blocks, whole models and GPUs alike. It needs only NumPy."""
+"""Runs the rounds of one race, for blocks, whole models and GPUs alike. It needs only NumPy."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from ffncc.support.errors import Error, InputError
 
 @dataclass(frozen=True)
 class Contender:
-    """A cell's ratio is the fastest rival's time over the subject's. Those only shown are not in it."""
+    """One runtime in a race. The ratio is the fastest rival's time over the subject's."""
 
     name: str
     runner: str  # "module:name", so that only the contender's own process imports its runtime
@@ -28,13 +28,13 @@ class Contender:
     block: Callable[[Graph], Graph | None] = lambda graph: graph  # what it runs; None if it has no part
 
     def in_checkout(self, folder: Path | None) -> "list[Contender]":
-        """The same contender from that checkout, if there is one. Its cache may have another format."""
+        """Gives this contender as run from another checkout, if any, with a cache of its own."""
         other = replace(self, name="baseline", role="shown", environment={}, fresh_cache=True)
         return [replace(other, checkout=folder)] if folder else []
 
 
 class WarmContender(NamedTuple):
-    """A contender, warmed up. `turn` gives the seconds of each pass that it makes. `judge` comes last."""
+    """A contender that is ready to time. `turn` gives each pass's seconds, and `judge` its error."""
 
     turn: Callable[[], Sequence[float]]
     judge: Callable[[], Verdict]

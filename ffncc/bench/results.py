@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Timings:
-    """`turns` has, for each round, the seconds of each pass."""
+    """One contender's results in one cell. `turns` has, for each round, the seconds of each pass."""
 
     turns: Sequence[Sequence[float]]
     verdict: Verdict
@@ -113,7 +113,7 @@ class Findings(NamedTuple):
 
 @dataclass(frozen=True)
 class RaceResults:
-    """Cells that have the same contenders."""
+    """The cells of one race, which have the same contenders, and their summaries and tables."""
 
     cells: Sequence[Cell]
     settings: Mapping[str, Any]
@@ -185,12 +185,12 @@ class RaceResults:
         ]
         settings = "".join(f"; {name}: {value}" for name, value in self.settings.items())
         title = f"{'Best pass' if best else 'Median time'} for {self.timed}{settings}"
-        rows = self.rows(lambda _, entry: format_seconds(entry.seconds(best)), partial(_standing, best))
+        rows = self.rows(lambda _, entry: format_seconds(entry.seconds(best)), partial(_comparison, best))
         return Table.of(title, rows, notes if best else notes + self.failures())
 
 
-def _standing(best: bool, cell: Cell) -> dict[str, str]:
-    """How ffncc stands against its rivals, and against the machine."""
+def _comparison(best: bool, cell: Cell) -> dict[str, str]:
+    """Gives the columns that compare ffncc with its rivals, and with the machine's limits."""
     ratio, seconds = cell.ratio(best=best), cell.ours.seconds(best)
     figures = {"ratio": f"{ratio:.2f}" if ratio else "-"}
     if (roof := cell.roof) and best:

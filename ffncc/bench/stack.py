@@ -1,4 +1,4 @@
-"""What a contender's process holds: enough layers of one block that their weights come from memory."""
+"""The stack that a contender runs: enough layers of one block that their weights come from memory."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ def default_stack_bytes() -> int:
 
 @dataclass(frozen=True)
 class Setup:
-    """What a runner is told: its `Contender`'s choices, and for a stack its size and its block's source."""
+    """A runner's settings: its `Contender`'s choices, and for a stack its size and its block's source."""
 
     threads: int
     stack_bytes: int = 0
@@ -63,7 +63,7 @@ class Setup:
 
 
 class Stack:
-    """A runtime's subclass fills `layers`, and says how arrays go in and out."""
+    """The layers that one runtime is timed on. A subclass fills `layers`, and converts arrays."""
 
     version: str
     layers: Sequence[Layer]
@@ -82,7 +82,7 @@ class Stack:
         return np.asarray(output)
 
     def specialize(self, inputs: Sequence[Any]) -> None:
-        """A chance to build `layers` for this token count."""
+        """Builds `layers` for this token count, in a runtime that needs that."""
 
     def warm_up(self, batches: Sequence[Sequence[Array]], rows: slice) -> tuple[list[Array], dict[str, Any]]:
         """Get ready to time `batches`. Gives those `rows` of the first and last layers' first outputs."""

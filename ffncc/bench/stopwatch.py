@@ -1,4 +1,4 @@
-"""Timing a compile with its imports, which is why this module has none of them."""
+"""Times a compile with its imports. This module must therefore import neither NumPy nor the compiler."""
 
 import pickle
 import time

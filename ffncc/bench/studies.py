@@ -1,4 +1,4 @@
-"""Single questions about speed and memory, each with a default block."""
+"""The studies of `ffncc bench --study`. Each measures one thing, on a default block."""
 
 import pickle
 import tempfile
@@ -42,7 +42,7 @@ _MIXTURE = {
 
 @dataclass(frozen=True)
 class StudyRequest:
-    """Empty `blocks` or `tokens` leave the study its own."""
+    """The command's options for a study. If `blocks` or `tokens` is empty, the study uses its own."""
 
     blocks: Sequence[BlockSource]
     tokens: Sequence[int]
@@ -119,7 +119,7 @@ def _peaks(block: BlockSource, settings: dict[str, Any], path: Path) -> list[dic
 
 
 def compile_times(request: StudyRequest) -> Findings:
-    """New processes with an empty cache and then a warm one. Imports count; making the weights does not."""
+    """Times compiles in new processes, with an empty cache and then a warm one. Imports count."""
     runs, figures = [], []
     for block in request.blocks or [shape_block("bert")]:
         graph = block.graph()

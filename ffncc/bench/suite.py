@@ -22,7 +22,7 @@ TOKENS = (1, 8, 128, 1024)
 
 @dataclasses.dataclass(frozen=True)
 class BlockSource:
-    """What `ffncc.load` takes, so that another process or another checkout can make the same block."""
+    """The arguments of `ffncc.load`, with which another process or checkout makes the same block."""
 
     name: str
     source: str | Mapping[str, object]
@@ -33,7 +33,7 @@ class BlockSource:
         return graph
 
     def graph(self) -> Graph:
-        """A spec that is no file has no name of its own."""
+        """Loads the block. A spec that is a mapping gets `name`, since it has none."""
         graph = self.load()
         return graph if isinstance(self.source, str) else Graph(graph.outputs, self.name)
 

@@ -9,7 +9,7 @@ from ffncc.support.text import printable
 
 @dataclass(frozen=True)
 class Table:
-    """The first column names the row, and the others hold figures. Every string is plain text."""
+    """A titled table of plain text. The first column names the row, and the others hold figures."""
 
     title: str
     header: Sequence[str]
@@ -18,7 +18,7 @@ class Table:
 
     @staticmethod
     def of(title: str, rows: Sequence[Mapping[str, str]], notes: Iterable[str] = ()) -> "Table":
-        """Each row has its figures by their headings."""
+        """Makes a table from rows that map each heading to a figure."""
         return Table(title, list(rows[0]), [list(row.values()) for row in rows], list(notes))
 
     def markdown(self) -> str:

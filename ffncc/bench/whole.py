@@ -53,7 +53,7 @@ _FOR_ONE_SHAPE = {_IN_ONNX_RUNTIME.name, *(peer.name for peer in (*_FLOAT32, *_I
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Forward passes; or, if `generates`, greedy decoding of so many `tokens`."""
+    """A model and its task: forward passes or, if it `generates`, greedy decoding of `tokens`."""
 
     source: str
     tokens: int = 0
@@ -86,7 +86,7 @@ def race(
                 cells = [model.cell(tokens, rounds) for tokens in token_counts or _TOKENS]
             forward += cells
             races += [
-                _described(cell, False) | {"cold": None if place else cold}
+                _cell_json(cell, False) | {"cold": None if place else cold}
                 for place, cell in enumerate(cells)
             ]
             start_ups += _start_ups(cells[0], cold)
@@ -95,21 +95,21 @@ def race(
                     Workload(source, _GENERATED_TOKENS, True), contenders, threads, tolerance
                 ) as model:
                     generated.append(model.cell(_GENERATED_TOKENS, rounds))
-                races.append(_described(generated[-1], True) | {"cold": None})
+                races.append(_cell_json(generated[-1], True) | {"cold": None})
     results = RaceResults(forward, {"threads": threads, "rounds": rounds}, "a forward pass", "torch", _input)
     in_onnx_runtime = RaceResults(
         [_in_onnx_runtime(cell) for cell in forward if _IN_ONNX_RUNTIME.name in cell.entries], {}
     )
     tables = [Table.of("ffncc.accelerate: its time, and resident memory", start_ups), *results.tables()]
     tables += [_generation(RaceResults(generated, {}))] if generated else []
-    tables.append(_standings(results, in_onnx_runtime, tolerance))
+    tables.append(_against_rivals(results, in_onnx_runtime, tolerance))
     data: dict[str, Any] = {"model": ", ".join(sources), "options": settings, "races": races}
     data["onnx_ratio"] = in_onnx_runtime.summary()
     return Findings(results.to_dict() | data, tables, [*forward, *generated, *in_onnx_runtime.cells])
 
 
 def _peers(settings: dict[str, Any], names: Sequence[str] | None) -> list[Contender]:
-    """Eager PyTorch always runs, since errors are measured against it."""
+    """Lists the peers to race. Eager PyTorch always runs, since errors are measured against it."""
     rivals = _INT8 if Options.parse(settings).tolerance >= INT8_TOLERANCE else _FLOAT32
     usual = [peer.name for peer in (*rivals, _LLAMA_CPP)]
     chosen = pick(PEERS, [_EAGER.name, *(usual if names is None else names)])
@@ -147,7 +147,7 @@ class _ModelRace(ExitStack):
         def enter(contender: Contender) -> WarmContender:
             limit = self.limit if contender.name.startswith("ffncc") else None
             judge = (
-                partial(_same_start, expected)
+                partial(_generation_error, expected)
                 if self.workload.generates
                 else partial(_error, expected, limit)
             )
@@ -162,12 +162,12 @@ class _ModelRace(ExitStack):
     def _judged(self) -> tuple[Array, Array]:
         """A text from outside the sample, and eager PyTorch's predictions along it."""
         ids = self._worker(_EAGER).call("feeds", _JUDGED_TOKENS)["input_ids"]
-        return ids, self._worker(_EAGER).call("next_words", ids)
+        return ids, self._worker(_EAGER).call("logits_for", ids)
 
     def _divergence(self, worker: ContenderWorker) -> dict[str, float | None]:
-        """Of its predictions from eager PyTorch's."""
+        """Measures how far a contender's predictions are from eager PyTorch's."""
         ids, expected = self._judged
-        found = worker.call("next_words", ids)
+        found = worker.call("logits_for", ids)
         measured = quality.judge(*(quality.Results("logits", [rows], [rows]) for rows in (found, expected)))
         return {"kl": measured.kl, "top1": measured.top1}
 
@@ -178,7 +178,7 @@ def _error(expected: Array, limit: float | None, output: Array) -> Verdict:
     return Verdict(error, None if limit is None else error <= limit)
 
 
-def _same_start(expected: Array, output: Array) -> Verdict:
+def _generation_error(expected: Array, output: Array) -> Verdict:
     """The error of generation is the share of its tokens from the first wrong one on."""
     return Verdict(1 - float(np.cumprod(output == expected).mean()))
 
@@ -187,7 +187,7 @@ def _same_tokens(cell: Cell, entry: Timings) -> int:
     return round(cell.tokens * (1 - entry.verdict.error))
 
 
-def _described(cell: Cell, generates: bool) -> dict[str, Any]:
+def _cell_json(cell: Cell, generates: bool) -> dict[str, Any]:
     found = {name: entry.to_dict() for name, entry in cell.entries.items()}
     for name in found if generates else ():
         found[name]["same_tokens"] = _same_tokens(cell, cell.entries[name])
@@ -200,13 +200,13 @@ def _input(cell: Cell) -> dict[str, str]:
 
 
 def _in_onnx_runtime(cell: Cell) -> Cell:
-    """The same cell, with the ratio of that route."""
+    """Gives the same cell with ffncc in ONNX Runtime as its subject."""
     return dataclasses.replace(
         cell, roles={**cell.roles, _IN_PYTORCH.name: "shown", _IN_ONNX_RUNTIME.name: "subject"}
     )
 
 
-def _standings(in_pytorch: RaceResults, in_onnx_runtime: RaceResults, tolerance: float) -> Table:
+def _against_rivals(in_pytorch: RaceResults, in_onnx_runtime: RaceResults, tolerance: float) -> Table:
     routes = {
         "ONNX Runtime": _IN_ONNX_RUNTIME.name,
         "PyTorch": _IN_PYTORCH.name,

@@ -25,6 +25,8 @@ _SHORT_TOKENS, _SAMPLE_TOKENS = 16, 512
 
 
 class _FinalStates(torch.nn.Module):
+    """Wraps a model to take its inputs by position, and give only its final hidden states."""
+
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
@@ -38,6 +40,8 @@ def _tensors(feeds: Feeds) -> dict[str, torch.Tensor]:
 
 
 class Eager:
+    """Runs a transformers model in eager PyTorch. It also makes the race's inputs and its ONNX export."""
+
     def __init__(self, workload: Workload, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
         torch.set_grad_enabled(False)
@@ -62,7 +66,7 @@ class Eager:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the model has none, and so gets random inputs."""
+        """The model's tokenizer, or None if it has none and so gets random inputs."""
         with suppress(OSError, ValueError, AttributeError):
             if self.model.main_input_name == "input_ids":
                 found = transformers.AutoTokenizer.from_pretrained(
@@ -79,7 +83,7 @@ class Eager:
         return self._made_up(_SAMPLE_TOKENS, seed=1)
 
     def feeds(self, tokens: int) -> Feeds:
-        """With none of the sample's text."""
+        """Makes inputs of this many tokens, from other text than the sample's."""
         if not self.tokenizer:
             return self._made_up(tokens, seed=0)
         return self._text(whole_text.raced(self.tokenizer, *_shape(tokens)))
@@ -112,7 +116,7 @@ class Eager:
             settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
             return self.model.generate(**self.inputs, use_cache=True, **settings)[0, -count:]
 
-    def next_words(self, ids: Array) -> Array:
+    def logits_for(self, ids: Array) -> Array:
         with torch.inference_mode():
             return np.asarray(self.model(torch.from_numpy(ids)).logits[0])
 
@@ -124,7 +128,7 @@ class Eager:
         return self.run().numpy(), self.facts | {"shape": list(next(iter(feeds.values())).shape)}
 
     def export(self, folder: Path) -> Export:
-        """ONNX Runtime's optimizer fuses attention only in its eager form, from the tracing exporter."""
+        """Exports eager attention by tracing, the only form that ONNX Runtime's optimizer fuses."""
         names, config, path = list(self.sample), self.model.config, folder / "model.onnx"
         module = _FinalStates(self._load(attn_implementation="eager"), names).eval()
         axes = dict(enumerate(AXES[: 1 if "pixel_values" in names else 2]))
@@ -146,6 +150,8 @@ def _shape(tokens: int) -> tuple[int, int]:
 
 
 class TorchCompiled(Eager):
+    """Runs the model under PyTorch's own compiler."""
+
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         self.plain = self.module
@@ -159,6 +165,8 @@ class TorchCompiled(Eager):
 
 
 class AcceleratedModule(Eager):
+    """Runs the model after `ffncc.accelerate`, and records that call's time and memory."""
+
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         self.ffncc, self.facts["version"] = setup.import_ffncc()
@@ -183,6 +191,8 @@ class AcceleratedModule(Eager):
 
 
 class AcceleratedAndCompiled(AcceleratedModule):
+    """Runs the model from the subject's saved plan, under ffncc's `torch.compile` backend."""
+
     def accelerate(self, options: dict[str, Any]) -> None:
         self.ffncc.accelerate(self.model, plan=self.plan)
 

@@ -17,7 +17,7 @@ AXES = ("batch", "sequence")  # The names of the sizes that an export leaves ope
 
 @dataclass(frozen=True)
 class Export:
-    """A file for any batch size and length. `family` is transformers' `model_type`."""
+    """An ONNX file of the model, for any batch size and length. `family` is transformers' `model_type`."""
 
     path: Path
     family: str
@@ -27,7 +27,7 @@ class Export:
 
 
 class AcceleratedSession:
-    """One session serves every shape."""
+    """Runs the export after `ffncc.accelerate`, in one session for every shape."""
 
     def __init__(self, export: Export, setup: Setup) -> None:
         from ffncc.onnxruntime.session import plain_session
@@ -52,7 +52,7 @@ class AcceleratedSession:
 
 
 class OnnxRuntime:
-    """Its forms are float32 and int8, each also "optimized" offline. It is told each shape."""
+    """Runs the export in ONNX Runtime, told each shape: float32 or int8, and "optimized" or not."""
 
     def __init__(self, export: Export, setup: Setup) -> None:
         from ffncc.bench.peers.onnx_runtime import optimize, quantize_int8
@@ -74,7 +74,7 @@ class OnnxRuntime:
 
 
 class OpenVino:
-    """It is compiled for each shape."""
+    """Runs the export in OpenVINO, compiled for each shape."""
 
     def __init__(self, export: Export, setup: Setup) -> None:
         self.path, self.threads = export.path, setup.threads

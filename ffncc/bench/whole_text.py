@@ -22,14 +22,14 @@ def _paragraphs(names: tuple[str, ...]) -> list[str]:
 
 
 def sampled(tokenizer: Tokenizer) -> Batch:
-    """As `--text` would make it."""
+    """Makes the sample to plan on, as `--text` would."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "sample.txt")).write_text("\n".join(_paragraphs(_SAMPLED)), "utf-8")
         return text_batch(path, tokenizer)
 
 
 def raced(tokenizer: Tokenizer, sequences: int, length: int) -> Array:
-    """Running text from outside the sample, between the tokenizer's own marks and with no padding."""
+    """Makes the ids to time: other text than the sample's, between special tokens and with no padding."""
     tokenizer = Tokenizer.from_str(tokenizer.to_str())
     tokenizer.no_padding()
     tokenizer.no_truncation()

@@ -58,7 +58,7 @@ class Worker(ExitStack):
         return result
 
     def kill(self) -> None:
-        """From another thread. A request that is under way then fails."""
+        """Ends the process, from another thread. A request that is under way then fails."""
         self._process.kill()
 
     def _end(self) -> None:

@@ -32,7 +32,7 @@ def wait_until_idle() -> None:
 def time_passes(
     run: Callable[[], object], seconds: float, clock: Callable[[], float] = time.perf_counter
 ) -> list[float]:
-    """The first pass wakes the threads, so it counts only where it fills the turn alone."""
+    """Times calls of `run` for `seconds`. The first wakes the threads, so it counts only if alone."""
     times: list[float] = []
     start = now = clock()
     while not times or now - start < seconds:
@@ -54,6 +54,8 @@ def reason_for(error: Exception) -> str:
 
 
 class RequestHandler:
+    """The requests that a worker answers, one method for each."""
+
     runner: Any = None
 
     def load(self, runner: str, *arguments: object) -> None:

@@ -56,14 +56,7 @@ def command(
         source = tokenizer or (model if on_hub else _tokenizer_beside(path))
         given = TextFile(text, open_tokenizer(source, commit if source == model else None))
     settings = {"target": target, "threads": threads, "tune": tune, "gelu": gelu, "tokens": tokens}
-    report, paths = write_accelerated(
-        path,
-        output,
-        also or (),
-        tolerance=tolerance,
-        sample=given,
-        **settings,
-    )
+    report, paths = write_accelerated(path, output, also or (), tolerance=tolerance, sample=given, **settings)
     if json:
         a.print_json({**dataclasses.asdict(report), "files": list(map(str, paths))})
     else:

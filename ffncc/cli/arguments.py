@@ -16,7 +16,7 @@ from ffncc.support.inputs import protect
 from ffncc.support.json_output import json_text
 
 if TYPE_CHECKING:
-    from ffncc.ir import Array, Graph
+    from ffncc.ir import Array
     from ffncc.runtime.report import Report
 
 CHECK_FAILED, BAD_INPUT = 1, 2  # exit statuses
@@ -59,14 +59,8 @@ Residual = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def load_graph(source: str, layer: int | None, stack: str | None, revision: str | None = None) -> "Graph":
-    from ffncc.frontends import load
-
-    return load(source, layer=layer, stack=stack, revision=revision)
-
-
 def protect_source(source: str, revision: str | None = None) -> None:
-    """For a command that reads `source` late, or through another process or library."""
+    """Protects `source` from writers now, for a command that reads it late or in another process."""
     from ffncc.frontends.listing import list_blocks
 
     with suppress(UnsupportedError):  # A reader protects the files before it judges the model.

@@ -22,6 +22,8 @@ _RESERVED_POSITIONS = 2  # RoBERTa and its kin count from there.
 
 @dataclass(frozen=True)
 class Request:
+    """The source and the compiler's options that a command line gave, and what is loaded from them."""
+
     source: a.Source
     layer: a.Layer = None
     stack: a.Stack = None
@@ -40,8 +42,10 @@ class Request:
 
     @functools.cached_property
     def graph(self) -> "Graph":
+        from ffncc.frontends import load
+
         Options.parse(self.changed(Options))  # A mistyped option should not have to wait for a download.
-        return a.load_graph(self.source, self.layer, self.stack, self.commit)
+        return load(self.source, self.layer, self.stack, self.commit)
 
     @functools.cached_property
     def commit(self) -> str | None:

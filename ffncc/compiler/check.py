@@ -10,7 +10,6 @@ import numpy as np
 from ffncc.ir import Array, Graph, Node, Pointwise, Quantize, Route
 from ffncc.ir.probes import probes
 from ffncc.ir.reference import evaluate, outputs_of, trace
-from ffncc.ir.scalars import SCALARS
 from ffncc.support.arrays import side_by_side
 
 Run = Callable[..., Sequence[Array]]
@@ -163,4 +162,4 @@ class Reference:
 
 
 def _jumps(node: Node) -> bool:
-    return isinstance(node, Quantize) or (isinstance(node, Pointwise) and SCALARS[node.function].jumps)
+    return isinstance(node, Quantize) or (isinstance(node, Pointwise) and node.jumps)

@@ -7,11 +7,11 @@ import numpy as np
 from markupsafe import Markup
 
 from ffncc.compiler.planner.margin import Calibration
+from ffncc.explain import svg
 from ffncc.ir import Array
 from ffncc.ir.activations import FUNCTIONS, GeluForm
 from ffncc.ir.reference import ArrayOps
 from ffncc.runtime.report import Trial
-from ffncc.support import svg
 
 _GELU_REACH = 6  # Every form is x or 0 beyond it, or nearly.
 _CURVE_POINTS, _SAMPLES_PER_POINT = 300, 8
@@ -78,7 +78,7 @@ def error_against_estimate(guard: Calibration, tolerance: float) -> Markup:
 
 
 def concentration(shares: Array) -> Markup:
-    """`shares[k]` is the part of a token's recall that its k + 1 strongest units carry, on average."""
+    """Charts `shares[k]`: the mean part of a token's recall that its k + 1 strongest units carry."""
     x = svg.Axis(1, max(len(shares), 2), svg.LEFT, svg.RIGHT)
     y = svg.Axis(0, 1, svg.BOTTOM, svg.TOP, logarithmic=False, tick_format=".0%")
     counts = np.unique(np.geomspace(1, len(shares), _CURVE_POINTS).round().astype(int)).tolist()

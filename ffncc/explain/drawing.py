@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import networkx as nx
 from markupsafe import Markup
 
+from ffncc.explain import svg
 from ffncc.ir import Activation, Fused, Graph, Input, MatMul, Node, Norm, Quantize, Route
+from ffncc.ir.fused import members_of
 from ffncc.ir.text import format_node
-from ffncc.support import svg
 
 _BOX, _LINE, _PADDING, _GAP, _LANE = 190, 17, 6, 28, 12  # pixels
 _LONGEST_LINE = 30
@@ -25,35 +27,26 @@ class _Box:
 
 
 def draw(graph: Graph, title: str) -> Markup:
-    depths: dict[Node, int] = {}
-    rows: list[list[Node]] = []
-    for node in graph.nodes:
-        depths[node] = max((depths[source] + 1 for source in node.inputs), default=0)
-        rows += [[] for _ in range(depths[node] + 1 - len(rows))]
-        rows[depths[node]].append(node)
+    flow, places = nx.DiGraph(graph.readers), {node: place for place, node in enumerate(graph.nodes)}
+    rows = [sorted(row, key=places.__getitem__) for row in nx.topological_generations(flow)]
     width = max(map(len, rows)) * (_BOX + _GAP)
     boxes: dict[Node, _Box] = {}
     floors, top = [], 2.0
     for number, row in enumerate(rows):
         for column, node in enumerate(row):
             centre = width / 2 + (column - (len(row) - 1) / 2) * (_BOX + _GAP)
-            boxes[node] = _Box(number, centre, top, top + len(_members(node)) * _LINE + 2 * _PADDING)
+            boxes[node] = _Box(number, centre, top, top + len(members_of(node)) * _LINE + 2 * _PADDING)
         floors.append(max(boxes[node].bottom for node in row))
         top = floors[-1] + _GAP
-    edges = [(boxes[source], boxes[reader]) for source in graph.nodes for reader in graph.readers[source]]
+    edges = [(boxes[source], boxes[reader]) for source, reader in flow.edges]
     # An edge that skips rows goes round them, in a lane of its own on the right.
-    long = sorted(
-        (edge for edge in edges if edge[1].row - edge[0].row > 1), key=lambda e: e[1].row - e[0].row
-    )
+    spans = {(source, reader): reader.row - source.row for source, reader in edges}
+    long = sorted((edge for edge in edges if spans[edge] > 1), key=spans.__getitem__)
     lanes = {edge: place for place, edge in enumerate(long)}
     names = graph.value_names
     parts = [_ARROW, *(_edge(*edge, floors[edge[0].row], width, lanes.get(edge)) for edge in edges)]
     parts += (part for node, box in boxes.items() for part in _box(node, box, names))
     return svg.image(title, parts, width + len(lanes) * _LANE, floors[-1] + 2)
-
-
-def _members(node: Node) -> tuple[Node, ...]:
-    return node.members if isinstance(node, Fused) else (node,)
 
 
 def _edge(source: _Box, reader: _Box, floor: float, width: float, lane: int | None) -> Markup:
@@ -72,7 +65,7 @@ def _box(node: Node, box: _Box, names: dict[Node, str]) -> Iterator[Markup]:
     fill = "#d9ecf8" if isinstance(node, Fused | MatMul) else "#fff" if isinstance(node, Input) else "#f3f4f6"
     place = {"x": box.centre - _BOX / 2, "y": box.top, "width": _BOX, "height": box.bottom - box.top}
     yield svg.tag("rect", **place, rx=6, fill=fill, stroke="#8c959f")
-    for number, member in enumerate(_members(node)):
+    for number, member in enumerate(members_of(node)):
         label = svg.text(box.centre, box.top + _PADDING + 13 + number * _LINE, _label(member), "middle")
         weight = "bold" if isinstance(member, MatMul) else "normal"
         yield svg.tag("g", svg.tag("title", format_node(member, names)), label, font_weight=weight)

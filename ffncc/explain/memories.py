@@ -19,6 +19,8 @@ _MOST_OF_THE_RECALL = 0.9
 
 @dataclass(frozen=True)
 class Unit:
+    """One hidden unit's statistics on the sample."""
+
     name: str
     firing: float  # the share of tokens
     recall: float  # its mean share of a token's squared recall
@@ -27,6 +29,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class Memories:
+    """The statistics of a block's hidden units on the sample."""
+
     count: int
     firing: float  # the mean share of the units that a token reaches
     zero: float  # the share of hidden numbers that are exactly 0
@@ -42,7 +46,7 @@ class Memories:
 
 
 def study(reference: Reference, words: Sequence[str] = ()) -> Memories | None:
-    """None if the block has no activation between two matmuls. `words` has each token's text."""
+    """Measures the hidden units, or gives None if the block has none. `words` has each token's text."""
     graph = reference.graph
     layers = [
         (node, down)

@@ -1,4 +1,4 @@
-"""What goes into page.html, which holds the words and escapes all that is not a drawing."""
+"""Gathers the values for page.html, which holds the prose and escapes all that is not a drawing."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from ffncc.compiler.built import Built
 from ffncc.compiler.check import Reference
 from ffncc.compiler.planner import Plan
 from ffncc.explain import charts, drawing, memories, roofline
+from ffncc.explain.svg import as_text
 from ffncc.ir import Activation, Graph
 from ffncc.ir.activations import FORMS
 from ffncc.passes.gelu import AMPLIFICATION, forms_of
 from ffncc.runtime.report import Report
 from ffncc.support.options import Options
-from ffncc.support.svg import as_text
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."),

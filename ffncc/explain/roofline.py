@@ -10,7 +10,7 @@ from markupsafe import Markup
 from ffncc.backend import Tunable
 from ffncc.compiler.built import Built
 from ffncc.compiler.roofline import Roofline
-from ffncc.support import svg
+from ffncc.explain import svg
 from ffncc.support.units import format_seconds
 
 _LONGEST_NAMES = 26
@@ -20,7 +20,7 @@ _TOKEN_COUNTS, _REPEATS, _LIMIT_SECONDS = (1, 8, 32, 128, 512), 5, 0.5  # for a 
 
 @dataclass(frozen=True)
 class Point:
-    """One call. A `peer`'s point is hollow, and on no line."""
+    """One timed call on the chart. A `peer`'s point is hollow, and on no line."""
 
     series: str
     tokens: int

@@ -31,20 +31,20 @@ Run = Callable[[Mapping[Subgraph, Built]], Results]
 MARGIN = 2
 # A host's float32 results have rounding errors of their own.
 HOST_ROUNDING = 1e-4
-_FIRST_SHARE = 1 / 6  # of the tolerance, for each subgraph's typical error before any gain is known
+_FIRST_SHARE = 1 / 6  # of the tolerance, for each subgraph's typical error before any sensitivity is known
 _AIM = 0.93  # of the limit
 _WORTHWHILE = 0.03  # of the time, which another round must promise
-_NEGLIGIBLE = 0.01  # A cost that saves less of a mean subgraph's time than this is worth no error.
+_NEGLIGIBLE = 0.01  # A plan that saves less of a mean subgraph's time than this is worth no error.
 _ROUNDS = 6
-# The gains are measured anew if a round has this many times the error that they predicted.
+# Sensitivities are measured anew if a round has this many times the error that they predicted.
 _SURPRISE, _MOST_MEASUREMENTS = 4, 2
-# To measure gains, the sample is run until it has come to so many tokens, within these bounds on its runs.
+# To measure sensitivities, the sample is run for about this many tokens, within these bounds on the runs.
 _TOKENS_TO_MEASURE, _RUNS_TO_MEASURE = 16_384, (10, 24)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`limits` say what held a subgraph back."""
+    """The kernel for each subgraph, and their quality. `limits` says why any is not narrower."""
 
     blocks: dict[Subgraph, Built]
     limits: dict[Subgraph, str]
@@ -60,7 +60,7 @@ class _Round:
 
 
 def compile_each(subgraphs: Sequence[Subgraph]) -> Outcome:
-    """Without a sample, the tolerance is for each subgraph."""
+    """Compiles each subgraph by itself, where there is no sample and the tolerance is for each."""
     blocks = {}
     with progress_bar("Compiling", len(subgraphs)) as show:
         for done, subgraph in enumerate(subgraphs):
@@ -120,6 +120,8 @@ def _next_variance(points: list[tuple[float, float]], limit: float) -> float:
 
 
 class _Allocator:
+    """Searches for the fastest choice of plans that passes, in a few rounds of running the sample."""
+
     def __init__(self, candidates: list[Candidates], expected: Results, run: Run, tolerance: float) -> None:
         self.candidates, self.expected, self.run, self.tolerance = candidates, expected, run, tolerance
         self.limit = tolerance / MARGIN
@@ -129,7 +131,7 @@ class _Allocator:
     def best(self) -> _Round:
         exact = [own.exact for own in self.candidates]
         best, measurements = None, 0
-        # The variance that the gains gave each round, and its worst token's squared error.
+        # The variance that the sensitivities gave each round, and its worst token's squared error.
         points: list[tuple[float, float]] = []
         choices = list(map(self._first_guess, self.candidates))
         for number in range(1, _ROUNDS + 1):
@@ -144,7 +146,7 @@ class _Allocator:
             for own, *kept in zip(self.candidates, tried.choices, (best or tried).choices, strict=True):
                 own.keep(*kept)
             points.append((predicted := self._predicted(tried.choices), worst**2))
-            # Better gains are worth about as much as a limit twice as large.
+            # Better sensitivities are worth about as much as a limit twice as large.
             if not self._promises(self._allocate(4 * _next_variance(points, self.limit)), best):
                 break
             is_surprise = not best and worst**2 > _SURPRISE**2 * predicted

@@ -1,4 +1,4 @@
-"""One subgraph's plans, from the fastest to the one that rounds nothing: what each costs, and building it."""
+"""One subgraph's candidate plans, from the fastest to the exact one, with their costs and their kernels."""
 
 import dataclasses
 import itertools
@@ -11,8 +11,9 @@ import numpy as np
 from ffncc.backend import Kernel
 from ffncc.compiler.build import build, build_checked
 from ffncc.compiler.built import Built
+from ffncc.compiler.planner.frontier import Candidate
 from ffncc.compiler.planner.margin import LEAST_MARGIN
-from ffncc.compiler.planner.search import MOST_REDONE, Candidate, Plan, Search
+from ffncc.compiler.planner.search import MOST_REDONE, Plan, Search
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Graph
 from ffncc.ir.record import from_record, to_record
@@ -20,9 +21,9 @@ from ffncc.support.errors import InputError
 from ffncc.support.options import DEFAULT_TOLERANCE, Options
 
 # A guard lets a token be this many times as wrong as the plan's worse ones, those at `_WORSE`. Ordinary
-# tokens are then never redone, and one that is odd in every layer still leaves the model near its tolerance.
+# tokens are then never redone, and an outlier in every layer still leaves the model near its tolerance.
 _HEADROOM, _WORSE = 5, 0.9
-# A guard that would redo more than this share of the tokens is tried again, so many times as loose.
+# A guard that would redo more than this share of the tokens is tried again, this many times looser.
 _SELDOM, _RELAXED = 0.03, 3
 # A model gives a few tokens massive values, and takes them away in a later layer. Their errors stay, so a
 # guard judges an output as at most this many times as large as the usual ones.
@@ -32,7 +33,7 @@ _ENCODER_TOKENS = 64  # to plan for, in a model that never decodes
 
 @dataclass(frozen=True)
 class CandidateCost:
-    """`time` is for the whole sample. `variance` is a token's mean squared error, and `bound` its guard's."""
+    """A plan's `time` on the sample, its mean squared error, and its guard's tolerance `bound`."""
 
     time: float
     variance: float
@@ -40,7 +41,7 @@ class CandidateCost:
 
 
 class Candidates:
-    """No guard is tighter than `least_bound`, or looser than the whole model's tolerance."""
+    """A subgraph's plans, by number. Guards lie between `least_bound` and the model's tolerance."""
 
     def __init__(self, subgraph: Subgraph, least_bound: float) -> None:
         self.subgraph, self.rows = subgraph, subgraph.rows()
@@ -74,7 +75,7 @@ class Candidates:
         return CandidateCost(time * self.exact_time, float(np.square(errors[kept]).mean()), bound)
 
     def build(self, choice: int) -> tuple[int, Built]:
-        """The first cost from `choice` on that passes its checks. Those that fail leave the own."""
+        """Builds the first plan from `choice` on that passes its checks, and drops those that fail."""
         if choice not in self._built:
             found, block = self._rounded(choice) if choice < self.exact else (choice, self._exact())
             self.costs = {at: cost for at, cost in self.costs.items() if not choice <= at < found}
@@ -84,7 +85,7 @@ class Candidates:
         return choice, self._built[choice]
 
     def keep(self, *choices: int) -> None:
-        """Let go of the other costs' kernels."""
+        """Frees the kernels of all other plans."""
         self._built = {choice: block for choice, block in self._built.items() if choice in choices}
 
     def _rounded(self, choice: int) -> tuple[int, Built]:
@@ -108,7 +109,7 @@ class Candidates:
 
 
 def compile_alone(subgraph: Subgraph, options: Options) -> Built:
-    """With no sample, so that the tolerance is the subgraph's own."""
+    """Compiles a subgraph with no sample, so that the tolerance is its own."""
     _require_finite(subgraph.graph)
     return _built(subgraph, dataclasses.replace(options, sample=None, tune=0))
 
@@ -120,7 +121,7 @@ def _built(subgraph: Subgraph, options: Options, plans: Iterable[Plan] | None = 
 
 
 def _on_copies(options: Options, lowered: Graph) -> Kernel:
-    """A kernel may keep the arrays that it is given, and these may be the host's memory."""
+    """Builds on copies of the weights: a kernel may keep them, and they may be the host's memory."""
     weights = [dataclasses.replace(each, values=np.array(each.values)) for each in lowered.all_weights]
     return build(from_record(to_record(lowered), weights, lowered.name), options)
 

@@ -56,10 +56,6 @@ class Outputs:
         self._pooled: list[Array] = []
 
     @property
-    def has_states(self) -> bool:
-        return bool(self._states)
-
-    @property
     def has_floats(self) -> bool:
         return bool(self._states or self._rows or self._logits)
 

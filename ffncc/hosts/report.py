@@ -1,4 +1,4 @@
-"""What `accelerate` did to a model."""
+"""The report of what `accelerate` did to a model."""
 
 import logging
 import re
@@ -17,6 +17,8 @@ LOG = logging.getLogger("ffncc")
 
 @dataclass(frozen=True)
 class Replaced:
+    """The report's entry for one part of a model that got a kernel."""
+
     kind: str  # such as ffn, experts, dense or norm
     form: str  # the block's operations
     report: Report
@@ -35,7 +37,7 @@ def form_of(graph: Graph) -> str:
 
 
 def why_float32(report: Report, options: Options, limit: str | None) -> str | None:
-    """`options` are the whole model's. `limit` is what its sample allowed this block, if that was little."""
+    """Says why a block has a float32 matmul, if it has. `limit` is any reason that the budget gave."""
     kept = list(report.precisions.values()).count("float32")
     if not kept:
         return None
@@ -73,7 +75,7 @@ class Pauses(dict[str, str]):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ModelReport(Quality):
-    """`replaced`, `left` and `paused` go by the host's names for its modules or nodes."""
+    """The parts of a model that were `replaced`, `left` or `paused`, by the host's names for them."""
 
     replaced: dict[str, Replaced]
     left: dict[str, str]

@@ -22,7 +22,7 @@ _USUAL_SPREAD, _MOST_CAUTION = 4, 3
 
 
 class Sensitivity(NamedTuple):
-    """Of the worst token's squared error, for each unit of a subgraph's variance."""
+    """How much each subgraph's variance adds to the worst token's squared error, per unit."""
 
     measured: Array  # in the sample
     cautious: Array  # with caution for what the sample lacks
@@ -32,7 +32,7 @@ class Sensitivity(NamedTuple):
         return cls(np.ones(subgraphs), np.full(subgraphs, _caution(errors) ** 2))
 
     def caution(self, variances: Array) -> float:
-        """One subgraph's heavy tail can hide under the others' errors, so this goes by each one's own."""
+        """The extra margin, from each subgraph's own tail, which others' errors could hide."""
         return (
             float(np.sqrt(self.cautious @ variances / total)) if (total := self.measured @ variances) else 1
         )
@@ -67,7 +67,7 @@ def measure_sensitivity(
         found = {range(len(kinds)): np.minimum(errors, 1)}
 
         def stake(span: range) -> float:
-            """A span that easily fits the limit needs no closer look, and a short one can save little."""
+            """Scores a span for splitting. One that easily fits the limit, or is short, scores low."""
             rounded = times[span][prior[span] > 0]
             share = _added(found[span]) * (_caution(found[span]) / limit) ** 2
             return min(share, 1) ** 2 * float(rounded.sum()) * (len(rounded) > 1)

@@ -19,7 +19,10 @@ _TOKENS, _LARGEST = 256, 6
 
 @dataclass(eq=False)
 class Subgraph:
-    """`graph` may be a view of the host's memory, which no kernel keeps. It is built inside `scope`."""
+    """A graph that a host cut from its model, with the sample's tokens that reached it.
+
+    `graph` may be a view of the host's memory, which no kernel keeps. It is built inside `scope`.
+    """
 
     graph: Graph
     options: Options  # the whole model's, with the target of this subgraph's device
@@ -43,7 +46,7 @@ class Subgraph:
         self._tables.append(_thinned(table))
 
     def rows(self) -> Rows | None:
-        """None if too few of its tokens differ to plan on."""
+        """Gives the recorded tokens to plan on, or None if too few of them differ."""
         if self.tokens < MIN_TOKENS:
             return None
         table = _thinned(np.concatenate(self._tables))

@@ -247,6 +247,10 @@ class Pointwise(Node):
     def width(self) -> int:
         return max([*(source.width for source in self.inputs), *(w.shape[-1] for w in self.weights)])
 
+    @property
+    def jumps(self) -> bool:
+        return SCALARS[self.function].jumps
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(Node):

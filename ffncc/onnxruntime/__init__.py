@@ -41,10 +41,10 @@ def accelerate(model: Source, plan: AnyPath | None = None, **settings: Any) -> S
 
 
 def _opened(model: Source, saved: AnyPath | None, settings: Mapping[str, Any]) -> Session:
-    """The original's weights end with this call."""
+    """Makes the session. The original model is freed when this returns."""
     options = _options(settings)
-    with _reading(model) as (original, source, work):
-        sample = Sample(original, source, options.sample, options.threads) if saved is None else None
+    with _reading(model) as (original, work):
+        sample = Sample(original, options.sample, options.threads) if saved is None else None
         planner = Planner(original, sample, options, work)
         plan = planner.plan() if saved is None else planner.read_plan(saved, settings)
         session = planner.session(planner.blocks(plan))
@@ -57,7 +57,7 @@ def _opened(model: Source, saved: AnyPath | None, settings: Mapping[str, Any]) -
 def write_accelerated(
     model: Source, folder: AnyPath, also: Sequence[str] = (), **settings: Any
 ) -> tuple[ModelReport, list[Path]]:
-    """The very files are run and checked before they take their places. `also` adds CPU targets."""
+    """Writes the model and its library, after running and checking them. `also` adds targets."""
     options = _options(settings)
     if len({find_target(name.lower()).machine for name in (options.target, *also)}) > 1:
         raise InputError("also: a library is for x86-64 or for Arm; accelerate the model on each kind of CPU")
@@ -67,10 +67,10 @@ def write_accelerated(
     outputs = {
         name: Output(Path(folder, name), signature, named=False) for name, signature in signatures.items()
     }
-    with _reading(model) as (original, source, work):
+    with _reading(model) as (original, work):
         for output in outputs.values():
             output.check()
-        planner = Planner(original, Sample(original, source, options.sample, options.threads), options, work)
+        planner = Planner(original, Sample(original, options.sample, options.threads), options, work)
         plan = planner.plan()
         blocks = planner.blocks(plan)
         planner.rewriter.write(
@@ -101,10 +101,10 @@ def _options(settings: Mapping[str, Any]) -> Options:
 
 
 @contextmanager
-def _reading(model: Source) -> Iterator[tuple[SourceModel, Path | onnx.ModelProto, Path]]:
-    """Gives the model, where it came from, and a private folder."""
+def _reading(model: Source) -> Iterator[tuple[SourceModel, Path]]:
+    """Reads the model, and makes a private folder for the files that come of it."""
     source = model if isinstance(model, onnx.ModelProto) else as_path(model)
     name = str(source) if isinstance(source, Path) else "the ModelProto"
     # Constants may overflow. What matters of that is checked afterwards.
     with blaming(name), np.errstate(all="ignore"), temporary_folder() as folder:
-        yield SourceModel(source), source, folder
+        yield SourceModel(source), folder

@@ -11,15 +11,15 @@ from enum import IntEnum
 import numpy as np
 import onnx_ir as ir
 
-from ffncc.onnxruntime.graphs import computed_nodes, inputs_of, operator_of
+from ffncc.frontends.onnx.reader import operator_of
+from ffncc.onnxruntime.graphs import computed_nodes, inputs_of
 from ffncc.onnxruntime.model import DOMAIN, SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
 
 ATTENTION = f"{DOMAIN}.Attention"
 MOST_MASKS = 3
-_LARGEST_SCALE = (
-    1e30  # The kernel scales q first, which must not overflow or vanish where the model's does not.
-)
+# The kernel scales q first, which must not overflow or vanish where the model's does not.
+_LARGEST_SCALE = 1e30
 
 
 class MaskKind(IntEnum):

@@ -5,34 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ffncc.frontends.onnx.reader import operator_of
 from ffncc.hosts.partitioner import Partitioning
 from ffncc.hosts.quality import judge
-from ffncc.onnxruntime.graphs import dataflow, inputs_of, operator_of, reachable
+from ffncc.onnxruntime.graphs import dataflow, inputs_of, reachable
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.sample import Sample
 from ffncc.onnxruntime.session import plain_session
 from ffncc.onnxruntime.shape_inference import ShapeInference
 
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
+_RANDOM = ("Bernoulli", "Multinomial", "Random")  # Four operators start with the last.
 # The least change in an operand of one of these can change its result by a whole step.
 _DISCONTINUOUS = {"ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "Mod", "Round", "Sign", "TopK", "Unique"}
-_DISCONTINUOUS |= {
-    "Equal",
-    "Greater",
-    "GreaterOrEqual",
-    "Less",
-    "LessOrEqual",
-    "NonZero",
-    "NonMaxSuppression",
-}
-_DISCONTINUOUS |= {"Cast", "DynamicQuantizeLinear", "QuantizeLinear", "Shrink", "ThresholdedRelu"}
+_DISCONTINUOUS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonZero", "Shrink"}
+_DISCONTINUOUS |= {"Cast", "DynamicQuantizeLinear", "NonMaxSuppression", "QuantizeLinear", "ThresholdedRelu"}
 _WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _LAST_BIT = np.finfo(np.float32).eps  # of a float32, relative to its size
 _MOST_NAMED = 3
@@ -70,7 +56,7 @@ def _named(nodes: list[ir.Node]) -> str:
 def _is_random(node: ir.Node, shapes: ShapeInference) -> bool:
     if operator_of(node) == "Dropout" and len(node.inputs) == 3 and (training := node.inputs[2]):
         return training not in shapes.constants or bool(shapes.constants[training].term.number)
-    return operator_of(node) in _RANDOM
+    return operator_of(node).startswith(_RANDOM)
 
 
 def _discontinuities(

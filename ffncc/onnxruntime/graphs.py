@@ -1,30 +1,16 @@
-"""Queries on an onnx-ir graph: what a node is, what it reads, and which nodes lead to which."""
+"""Queries on an onnx-ir graph: what a node reads, and which nodes lead to which."""
 
 from collections.abc import Iterable
 
 import networkx as nx
 import onnx_ir as ir
 
-from ffncc.frontends.onnx.reader import STANDARD_DOMAINS
-
-
-def operator_of(node: ir.Node | None) -> str:
-    """Gives a node's operator, with its domain unless that is the standard one, or "" for no node."""
-    if node is None:
-        return ""
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+from ffncc.frontends.onnx.reader import operator_of, subgraphs_of
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
     """Lists a node's inputs, without the optional ones that are left out."""
     return [value for value in node.inputs if value is not None]
-
-
-def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    """Lists the graphs in a node's attributes."""
-    values = (attribute.value for attribute in node.attributes.values())
-    each = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
-    return [item for item in each if isinstance(item, ir.Graph)]
 
 
 def reads_of(node: ir.Node) -> list[ir.Value]:

@@ -18,11 +18,11 @@ from ffncc.frontends.onnx.reader import (
     read_bytes,
     read_model,
     read_tensor,
+    subgraphs_of,
 )
 from ffncc.frontends.onnx.translate import Translator
 from ffncc.frontends.terms import NotRowwise, Tensor
 from ffncc.ir import Array
-from ffncc.onnxruntime.graphs import subgraphs_of
 from ffncc.support.errors import InputError
 
 DOMAIN = "ai.ffncc"
@@ -80,7 +80,7 @@ class SourceModel:
         try:
             InlinePass(lambda function: function.identifier() not in kept)(self.ir)
             self.graph.sort()
-        except (ir.passes.PassError, ValueError) as error:
+        except (ir.passes.PassError, ir.passes.InvariantError, RuntimeError, ValueError) as error:
             raise InputError(f"is not a graph that can run ({error!s:.300})") from error
 
     def _load_external_data(self, node: ir.Node) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ffncc.frontends.onnx.reader import operator_of
 from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor
 from ffncc.hosts.partitioner import Operation, Partitioning, find_partitions
-from ffncc.ir import Array, Weight
 from ffncc.onnxruntime.attention import fuse_attention
-from ffncc.onnxruntime.graphs import inputs_of, operator_of, reads_of
+from ffncc.onnxruntime.graphs import inputs_of, reads_of
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
 from ffncc.onnxruntime.simplify import hoist_shapes, simplify
@@ -38,7 +38,7 @@ def partition_model(model: SourceModel) -> tuple[Partitioning, ShapeInference]:
             name = f"{name} ({names[name]})"
         names[name] = 1
         operations.append(Operation(node, name, reads_of(node), node.outputs))
-    return find_partitions(operations, model.graph.outputs, _OnnxSupport(model, shapes), _weight), shapes
+    return find_partitions(operations, model.graph.outputs, _OnnxSupport(model, shapes)), shapes
 
 
 def _declare_fixed_sizes(model: SourceModel, shapes: ShapeInference) -> None:
@@ -47,10 +47,6 @@ def _declare_fixed_sizes(model: SourceModel, shapes: ShapeInference) -> None:
         for dim, size in zip(port.type.tensor_type.shape.dim, shapes.dims.get(value, ()), strict=False):
             if isinstance(size, int):
                 dim.dim_value = size
-
-
-def _weight(name: str, values: Array) -> Weight:
-    return Weight.checked(name, np.ascontiguousarray(values, np.float32 if values.dtype == bool else None))
 
 
 class _OnnxSupport:

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from ffncc.compiler.built import Built
+from ffncc.frontends.onnx.reader import operator_of
 from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, spend
 from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.plan import ModelPlan, fingerprints, read_plan
@@ -18,7 +19,6 @@ from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
 from ffncc.onnxruntime.diagnosis import diagnose
-from ffncc.onnxruntime.graphs import operator_of
 from ffncc.onnxruntime.library import PartitionCode
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.partitioning import partition_model

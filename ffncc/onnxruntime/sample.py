@@ -3,18 +3,18 @@
 import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from ffncc.frontends.onnx.reader import operator_of
 from ffncc.hosts.outputs import Outputs, Padding
 from ffncc.hosts.quality import Results
 from ffncc.hosts.text import LONGEST, Batch, TextFile
 from ffncc.ir import Array
-from ffncc.onnxruntime.graphs import inputs_of, operator_of
+from ffncc.onnxruntime.graphs import inputs_of
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.session import plain_session
 from ffncc.support.arrays import is_torch
@@ -42,12 +42,10 @@ class Sample:
     Without `given` inputs, some are made up.
     """
 
-    def __init__(
-        self, model: SourceModel, source: Path | onnx.ModelProto, given: Any, threads: int | None
-    ) -> None:
+    def __init__(self, model: SourceModel, given: Any, threads: int | None) -> None:
         self.names, self.is_made_up = model.outputs, given is None
         with _blaming_runtime("ONNX Runtime cannot open it"):
-            original = plain_session(source, threads)
+            original = plain_session(model.source, threads)
         ports = model.frame.graph.input
         guesses: Iterable[list[_Call]]
         if isinstance(given, TextFile):

@@ -28,7 +28,7 @@ class Session(ort.InferenceSession):  # type: ignore[misc]
     ffncc_report: ModelReport
 
     def __init__(self, folder: Path, options: Any, lent: Mapping[str, Bytes] = {}) -> None:
-        """`lent` has arrays that it reads in place of the initializers of those names."""
+        """Opens `folder`'s model, with the arrays in `lent` as the initializers of those names."""
         self._lent = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in lent.items()}
         for name, value in self._lent.items():
             options.add_initializer(name, value)

@@ -4,6 +4,7 @@ ONNX's own inference loses track at the first computed shape, and believes the n
 sizes. Here each size of each input is an unknown of its own.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,12 +14,12 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from ffncc.frontends.onnx.reader import STANDARD_DOMAINS
+from ffncc.frontends.onnx.reader import STANDARD_DOMAINS, operator_of
 from ffncc.frontends.terms import NotRowwise, Tensor
 from ffncc.frontends.terms.arguments import MALFORMED
 from ffncc.ir import Array
 from ffncc.onnxruntime import sizes
-from ffncc.onnxruntime.graphs import inputs_of, operator_of
+from ffncc.onnxruntime.graphs import inputs_of
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.sizes import Dims, Size, Symbolic
 
@@ -162,7 +163,7 @@ class ShapeInference:
         if value in self.entries:
             return self.entries[value]
         dims: Any = self.dims[value]
-        if len(dims) > 1 or sizes.product(dims) not in range(_MOST_ENTRIES + 1):
+        if len(dims) > 1 or math.prod(dims) not in range(_MOST_ENTRIES + 1):
             raise ValueError("it is no shape")
         return np.full(dims, None)
 
@@ -191,7 +192,7 @@ class ShapeInference:
                 return [*sizes.broadcast([a[:-2], b[:-2]]), a[-2], b[-1]] if len(b) > 1 else None
             case "Flatten":
                 x, axis = dims[inputs[0]], node.attributes.get_int("axis", 1)
-                return [sizes.product(x[:axis]), sizes.product(x[axis:])]
+                return [math.prod(x[:axis]), math.prod(x[axis:])]
         return sizes.broadcast([dims[value] for value in inputs]) if operator in _BROADCASTING else None
 
     def _slices(self, node: ir.Node) -> list[tuple[int, slice]]:
@@ -242,7 +243,7 @@ def _reshaped(x: Dims | None, wanted: list[Size | None], copies: bool) -> list[S
     """Gives the sizes after a Reshape. With `copies`, a 0 in `wanted` stands for the size in `x`."""
     dims = [(x[at] if x else None) if copies and size == 0 else size for at, size in enumerate(wanted)]
     others = [size for size in dims if size != -1 and size is not None]
-    rest = sizes.quotient(sizes.product(x), sizes.product(others)) if x is not None else None
+    rest = sizes.quotient(math.prod(x), math.prod(others)) if x is not None else None
     return [size if sizes.is_count(size) else rest if len(others) + 1 == len(dims) else None for size in dims]
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from ffncc.frontends.onnx.reader import operator_of
 from ffncc.ir import Array
-from ffncc.onnxruntime.graphs import computed_nodes, inputs_of, operator_of
+from ffncc.onnxruntime.graphs import computed_nodes, inputs_of
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
 from ffncc.onnxruntime.sizes import Size, Symbolic

@@ -1,6 +1,5 @@
 """Sizes that are known only when a model runs, and what can be proved of them before."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -64,10 +63,6 @@ def _from_powers(factor: int, powers: Counter[Hashable]) -> Size:
 def _sole_unknown(size: Size) -> Hashable:
     """Gives the name of the one unknown that a size is, or None if it is anything more."""
     return next((name for name in _powers(size) if size == unknown(name)), None)
-
-
-def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)
 
 
 def quotient(whole: Size, part: Size) -> Size | None:

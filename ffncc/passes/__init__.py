@@ -6,10 +6,10 @@ from ffncc.passes.collapse import collapse, drop_identity
 from ffncc.passes.driver import Pass
 from ffncc.passes.fuse import fuse
 from ffncc.passes.gelu import choose_gelu
+from ffncc.passes.migrations import spell_out_bytes, ungroup
 from ffncc.passes.narrow import narrow_weights
 from ffncc.passes.quantize import Rounding, quantize
 from ffncc.passes.split import split_matmuls
-from ffncc.passes.ungroup import spell_out_bytes, ungroup
 
 _NARROW = Pass("narrow weights", narrow_weights)
 

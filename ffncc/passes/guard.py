@@ -85,6 +85,8 @@ def _lossy_counterparts(exact: Graph, lossy: Graph) -> dict[Node, Node]:
 
 
 class _Estimator:
+    """Carries each value's variance through a graph, and makes the nodes that compute it."""
+
     def __init__(self, graph: Graph, lossy: Mapping[Node, Node], roundings: Sequence[Rounding]) -> None:
         self.graph, self.lossy = graph, lossy
         self.roundings = {name: rounding for rounding in roundings for name in rounding.matrices}

@@ -125,6 +125,8 @@ def _last_sum(node: Node) -> tuple[Node, Input | None]:
 
 
 class _Splitter:
+    """Rebuilds a block's nodes on one rank's part of the weights."""
+
     def __init__(self, name: str, rank: int, ranks: int, read: Read, by_expert: Combine | None) -> None:
         self.name, self.rank, self.ranks, self.read, self.by_expert = name, rank, ranks, read, by_expert
         self.done: dict[Node, Node] = {}

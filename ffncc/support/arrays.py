@@ -1,4 +1,4 @@
-"""From whatever a user passes to the clean rows that a kernel takes, and back."""
+"""Converts whatever a user passes to the float32 rows that a kernel takes, and back."""
 
 import sys
 from collections.abc import Mapping, Sequence

@@ -49,7 +49,7 @@ def reason(error: BaseException) -> str:
 def raise_if_out_of_memory(
     error: Exception, task: str, advice: str = "free some, or use a larger machine"
 ) -> None:
-    """For a handler of `error`, whichever library raised it. `task` follows the word "while"."""
+    """Raises OutOfMemoryError if `error`, from any library, means that memory ran out."""
     is_exhausted = isinstance(error, MemoryError) or (
         error.errno == errno.ENOMEM if isinstance(error, OSError) else _EXHAUSTED.search(str(error))
     )

@@ -133,9 +133,8 @@ def _prepare(output: Output, staged: Path) -> Path | None:
         if mode is None and target.exists():
             earlier = target.stat()
             mode = stat.S_IMODE(earlier.st_mode)
-            with suppress(
-                OSError, AttributeError
-            ):  # Windows has no chown, and only root may give files away.
+            # Windows has no chown, and only root may give files away.
+            with suppress(OSError, AttributeError):
                 os.chown(staged, -1, earlier.st_gid)
                 os.chown(staged, earlier.st_uid, -1)
         if mode is not None:

@@ -1,4 +1,4 @@
-"""Whole numbers of tiles, lines and pages."""
+"""Rounds counts up to whole tiles, lines and pages."""
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -9,7 +9,7 @@ from ffncc.support.files import atomic_write
 
 
 def json_text(data: Any) -> str:
-    """JSON has no NaN or infinity, so those are null."""
+    """Formats `data`, with null for NaN and infinity, which JSON lacks."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, dict):

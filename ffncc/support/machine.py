@@ -92,19 +92,19 @@ def allowed_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> flo
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks that lie between live ones."""
+    """Returns freed memory to the system. glibc would keep the blocks that lie between live ones."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
-    """Windows has no fork, and so no way to ask."""
+    """Registers a function to run in a forked child, on the systems that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=in_child)
 
 
 def default_threads() -> int:
-    """One for each physical core that the process may use. A core's second thread adds no arithmetic."""
+    """Counts the physical cores that the process may use. A second thread adds no arithmetic."""
     return min(allowed_threads(), len(set(map(_siblings, given_cores()))))
 
 

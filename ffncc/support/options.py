@@ -17,6 +17,8 @@ MAX_THREADS = 1024  # above any machine's core count
 
 @dataclass(frozen=True, eq=False)
 class Options:
+    """The compiler's options, checked and normalised."""
+
     backend: str = "tvm"
     target: str = "native"
     threads: int | None = None  # None is every core that the process may use.

@@ -3,7 +3,6 @@
 import re
 import secrets
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,15 +13,13 @@ from typing import BinaryIO
 # Without a lock to tell by. No live writer goes this long without touching its files.
 ABANDONED_AFTER_SECONDS = 3600
 
-# Version 0.1.0 gave the first kind of name to lone files, and the second to the folder of an ONNX export.
 _NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
-_EXPORT_NAME = re.compile(r"\.[0-9a-z_]{8}\.partial")
 
 
 @contextmanager
 def staging_folder(target: Path) -> Iterator[Path]:
     """A private folder beside `target`. Its lock, a file of its own name, ends when the process does."""
-    sweep(target.parent, target.name)
+    sweep(target.parent)
     folder = target.with_name(f".{secrets.token_hex(8)}.partial")
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -38,22 +35,12 @@ def temporary_folder() -> AbstractContextManager[Path]:
     return staging_folder(Path(tempfile.gettempdir(), "ffncc").absolute())
 
 
-def sweep(parent: Path, name: str | None = None) -> None:
-    """Remove what killed writers left in `parent`. `name` is the file that is about to be written."""
+def sweep(parent: Path) -> None:
+    """Removes the staging folders that killed writers left in `parent`."""
     for path in parent.glob(".*.partial"):
-        with suppress(OSError):  # It may be another user's, or be gone by now.
-            mode = path.lstat().st_mode
-            if stat.S_ISDIR(mode) and _is_staging(path, name) and _is_abandoned(path):
+        with suppress(OSError):  # It may be another user's, or a file, or be gone by now.
+            if _NAME.fullmatch(path.name) and not path.is_symlink() and _is_abandoned(path):
                 shutil.rmtree(path)
-            elif stat.S_ISREG(mode) and _NAME.fullmatch(path.name) and _is_old(path):
-                path.unlink()
-
-
-def _is_staging(folder: Path, name: str | None) -> bool:
-    if name and _EXPORT_NAME.fullmatch(folder.name):  # A word can be such a name too.
-        export = re.compile(rf"{re.escape(name)}(\.([0-9a-f]{{16}}\.)?data)?")
-        return all(export.fullmatch(file.name) for file in folder.iterdir())
-    return bool(_NAME.fullmatch(folder.name))
 
 
 def _is_abandoned(folder: Path) -> bool:

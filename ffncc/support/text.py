@@ -1,4 +1,4 @@
-"""Users' text on its way to a terminal or a page."""
+"""Makes users' text safe to show on a terminal or a page."""
 
 
 def printable(text: str) -> str:

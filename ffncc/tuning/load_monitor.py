@@ -1,4 +1,4 @@
-"""Noticing that something else is using the machine, so that its times say nothing about a schedule."""
+"""Detects other work on the machine, which makes a schedule's times meaningless."""
 
 import hashlib
 import math
@@ -25,7 +25,7 @@ class _Reading:
 
 
 class LoadMonitor:
-    """For a kernel that runs on `threads` of this machine's cores."""
+    """Tells whether other work disturbed a trial of a kernel on `threads` of this machine's cores."""
 
     def __init__(self, threads: int) -> None:
         self.cores = given_cores()
@@ -34,17 +34,17 @@ class LoadMonitor:
         self.first = self._read()
 
     def begin(self) -> None:
-        """A trial starts. What ran before it, such as a build, is not held against it."""
+        """Starts a trial. What ran before it, such as a build, does not count."""
         self.first = self._read()
 
     def was_calm(self) -> bool:
-        """Since `begin`."""
+        """Whether the kernel has had its cores to itself since `begin`."""
         return self._others_cores() <= len(self.cores) - self.threads + _SPARE_CORES and any(
             self._reference_is_usual() for _ in range(3)
         )
 
     def _others_cores(self) -> float:
-        """That other processes, and other guests of a virtual machine's host, kept busy."""
+        """The number of cores that other processes, or other virtual machines, kept busy."""
         first = self.first
         time.sleep(max(0, first.wall + _SHORTEST_WINDOW - time.monotonic()))
         last = self._read()
@@ -66,7 +66,7 @@ class LoadMonitor:
 
 
 def _reference(_: int) -> tuple[float, float]:
-    """Its seconds, and the share of them in which its thread did not run."""
+    """Times a fixed job, and gives its seconds and the share of them in which its thread did not run."""
     start, own = time.perf_counter(), time.thread_time()
     hashlib.sha256(_REFERENCE)
     wall = time.perf_counter() - start

@@ -16,7 +16,7 @@ _TO_WIN, _TO_HOLD, _TO_LOSE = 2.6, 1.3, 0.6
 
 @dataclass
 class PairedTimes:
-    """Each pair is the incumbent's seconds, then the challenger's."""
+    """The times of two schedules in turns. Each pair is the incumbent's seconds, then the other's."""
 
     pairs: list[tuple[float, float]] = field(default_factory=list)
 

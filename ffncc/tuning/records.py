@@ -17,7 +17,7 @@ _LOCK_WAIT_SECONDS = 30  # A holder only rewrites one small file.
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """None unless it is a record in this release's format."""
+    """Reads a record, or gives None if the file is not one in this format."""
     with suppress(ValueError, RecursionError):
         match record := json.loads(cache.read_entry(path)):
             case {"version": version, "label": str(), "ranges": dict()} if version == VERSION:
@@ -44,7 +44,7 @@ def recall(kernel: Tunable) -> dict[int, Schedule]:
 
 
 def nearest(kernel: Searchable) -> dict[int, Schedule]:
-    """By range, the schedules in the record of the other kernel that is most like this one."""
+    """Gives the schedules, by range, from the record of the kernel that is most like this one."""
     kin, sizes = kernel.similarity
     found = []
     for path in cache.entries("tuning").keys() - {_path(kernel)}:
@@ -62,7 +62,7 @@ def nearest(kernel: Searchable) -> dict[int, Schedule]:
 
 
 def remember(kernel: Tunable, label: str, results: Iterable[RangeResult]) -> None:
-    """Merge with the record on disk. Finding nothing never undoes what another process found meanwhile."""
+    """Merges results into the record on disk. A fruitless search leaves another process's finds alone."""
     if searched := [result for result in results if result.tried]:
         cache.update("tuning", lambda: _merge(kernel, label, searched))
 

@@ -8,7 +8,7 @@ from ffncc.support.units import format_seconds
 
 @dataclass(frozen=True)
 class RangeResult:
-    """The range named `tokens`, timed at `timed_tokens`. Times are None if the budget never reached it.
+    """The search's result for the range named `tokens`. Times are None if the budget never reached it.
 
     `wrong` counts the candidates whose output failed the check, and `disturbed` the trials that were thrown
     away. `peak_share` is of the machine's arithmetic or bandwidth, whichever limits the kernel.
@@ -40,13 +40,13 @@ class RangeResult:
 
 @dataclass(frozen=True)
 class Tuning:
-    """`str` gives the before-and-after table, and `dataclasses.asdict` gives JSON."""
+    """The result of one run of the tuner. It prints as a before-and-after table."""
 
     seconds: float
     ranges: tuple[RangeResult, ...]
 
     def against(self, least_seconds: Mapping[int, float]) -> "Tuning":
-        """With each range's share of the peak, from what the machine would need for each count of tokens."""
+        """Adds each range's share of the peak, from the machine's least time for each token count."""
         shares = (
             r.after_seconds and least_seconds.get(r.timed_tokens, 0) / r.after_seconds for r in self.ranges
         )

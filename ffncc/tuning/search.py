@@ -2,8 +2,9 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 from ffncc.backend import Schedule, Searchable, Tunable
@@ -12,15 +13,17 @@ from ffncc.tuning.load_monitor import LoadMonitor
 from ffncc.tuning.paired_times import MAX_PAIRS, PairedTimes
 from ffncc.tuning.result import RangeResult
 
-_RANDOM_DRAWS = 200  # When so many draws find nothing new, the space is as good as exhausted.
+_RANDOM_DRAWS = 200  # When this many draws find nothing new, the space is as good as exhausted.
 _LEAST_CONFIRMING_PAIRS = 5  # Fewer say too little to overrule the trials.
 _BUILT_AHEAD = 4  # candidates
 _DRIFT = 2  # An incumbent this much slower than it has been shows a disturbance, on any device.
-_FEWER_PAIRS, _LEAST_AT_FEWER = 9, 0.985
+_FEWER_PAIRS, _LEAST_AT_FEWER = 9, 0.985  # the pairs timed at `fewer` tokens, and the least speedup there
 
 
 @dataclass(frozen=True)
 class Instruments:
+    """The means by which a search checks and times a kernel. Tests give it fakes."""
+
     check: Callable[[int], bool]
     timer: Callable[[int], float]
     clock: Callable[[], float]
@@ -28,7 +31,10 @@ class Instruments:
 
 
 class RangeSearch:
-    """`starts` are whole schedules to try before any other. No winner may be slower at `fewer` tokens."""
+    """The search for the best schedule of one range of token counts.
+
+    `start` is a schedule to try first. A winner may not be slower at `fewer` tokens.
+    """
 
     def __init__(
         self,
@@ -36,25 +42,25 @@ class RangeSearch:
         tokens: int,
         timed_tokens: int,
         instruments: Instruments,
-        starts: Sequence[Schedule] = (),
+        start: Schedule | None = None,
         fewer: int | None = None,
     ) -> None:
         self.kernel, self.tokens, self.timed_tokens = kernel, tokens, timed_tokens
-        self.instruments, self.starts, self.fewer = instruments, starts, fewer
+        self.instruments, self.start, self.fewer = instruments, start, fewer
         self.choices = kernel.choices(tokens)
         self.first = self.best = dict(kernel.schedule(tokens))
         self.seen = {frozenset(self.first.items())}
-        self.changes: set[frozenset[tuple[str, int]]] = set()  # that have been tried, from any incumbent
+        self.changes: set[frozenset[tuple[str, int]]] = set()  # those tried, from any incumbent
         self.random = random.Random(tokens)
         self.speedup = 1.0
         self.best_times: list[float] = []
         self.tried = self.wrong = self.disturbed = 0
-        # By the clock: all of this search, the last pair of timings, the last build and check.
+        # Seconds taken by this whole search, by the last pair of timings, and by the last build and check.
         self.spent = self.pair_cost = self.setup_cost = 0.0
 
     @property
     def is_trusted(self) -> bool:
-        """Where most trials were disturbed, the rest were probably only lucky."""
+        """Whether most trials were undisturbed. If not, the rest were probably only lucky."""
         return self.disturbed <= self.tried
 
     def step(self, deadline: float) -> bool:
@@ -77,7 +83,7 @@ class RangeSearch:
         return True
 
     def confirm(self, deadline: float) -> None:
-        """Race the winner against the first schedule afresh, since wins picked from many are flattered."""
+        """Races the winner against the first schedule again: the best of many looks too good."""
         paired = self._compare(
             self.first, self.best, deadline, lambda paired: paired.won or len(paired.pairs) >= MAX_PAIRS
         )
@@ -86,26 +92,15 @@ class RangeSearch:
             self.best_times = [pair[paired.held] for pair in paired.pairs]
 
     def result(self) -> RangeResult:
+        started = partial(RangeResult, self.tokens, self.timed_tokens, self.first, disturbed=self.disturbed)
         if not self.is_trusted:
-            return RangeResult(
-                self.tokens, self.timed_tokens, self.first, self.first, None, None, 0, 0, self.disturbed
-            )
+            return started(self.first, None, None, tried=0, wrong=0)
         after = median(self.best_times) if self.best_times else None
-        times = after and after * self.speedup, after
-        return RangeResult(
-            self.tokens,
-            self.timed_tokens,
-            self.first,
-            self.best,
-            *times,
-            self.tried,
-            self.wrong,
-            self.disturbed,
-        )
+        return started(self.best, after and after * self.speedup, after, self.tried, self.wrong)
 
     def _candidates(self) -> Iterator[dict[str, int]]:
         """Changes that are new, then those that lost to another incumbent, then random ones."""
-        yield from (self.best | dict(start) for start in self.starts)
+        yield self.best | dict(self.start or {})
         if isinstance(self.kernel, Searchable):
             moves = list(self.kernel.moves(self.tokens, self.best))
             is_new = [frozenset(move.items() - self.best.items()) not in self.changes for move in moves]
@@ -138,7 +133,7 @@ class RangeSearch:
         return right
 
     def _challenge(self, candidate: dict[str, int], deadline: float) -> bool:
-        """False if the trial was thrown away."""
+        """Races a candidate against the incumbent. Gives False if the trial was thrown away."""
         paired = self._compare(self.best, candidate, deadline, lambda paired: paired.won or paired.lost)
         incumbent = [seconds for seconds, _ in paired.pairs] if paired else []
         if paired is None or (
@@ -171,7 +166,7 @@ class RangeSearch:
         is_over: Callable[[PairedTimes], bool],
         tokens: int = 0,
     ) -> PairedTimes | None:
-        """None if the machine was disturbed. The order alternates, so that going first favours neither."""
+        """Times two schedules in alternating order. Gives None if the machine was disturbed."""
         paired, clock, monitor = PairedTimes(), self.instruments.clock, self.instruments.monitor
         if monitor:
             monitor.begin()

@@ -35,22 +35,13 @@ def tune(
     start = clock()
     monitor, starts = None, {}
     if isinstance(kernel, Searchable):
-        monitor, starts = (
-            LoadMonitor(kernel.local_threads) if kernel.local_threads and not timer else None,
-            nearest(kernel),
-        )
+        monitor = LoadMonitor(kernel.local_threads) if kernel.local_threads and not timer else None
+        starts = nearest(kernel)
     instruments = Instruments(check, timer or kernel.time, clock, monitor)
-    searches = [
-        RangeSearch(
-            kernel,
-            most,
-            count,
-            instruments,
-            [starts[most]] if most in starts else [],
-            None if tokens else _fewer(kernel, most),
-        )
-        for most, count in timed_counts(kernel, tokens).items()
-    ]
+    searches = []
+    for most, count in timed_counts(kernel, tokens).items():
+        fewer = None if tokens else _low_count(kernel, most)
+        searches.append(RangeSearch(kernel, most, count, instruments, starts.get(most), fewer))
     try:
         with progress_bar("Tuning", seconds) as show:
             unfinished = list(searches)
@@ -67,9 +58,9 @@ def tune(
                 search.confirm(clock() + (start + seconds - clock()) / (len(changed) - done))
     except BaseException:
         with suppress(Error, OSError):  # The device may be gone, and the first error says why.
-            _settle(kernel, label, searches)
+            _record_and_apply(kernel, label, searches)
         raise
-    _settle(kernel, label, searches)
+    _record_and_apply(kernel, label, searches)
     return Tuning(clock() - start, tuple(search.result() for search in searches))
 
 
@@ -81,13 +72,13 @@ def timed_counts(kernel: Tunable, tokens: int | None) -> dict[int, int]:
     return {next((most for most in ranges if tokens <= most), ranges[-1]): min(tokens, _MOST_TIMED_TOKENS)}
 
 
-def _fewer(kernel: Tunable, most: int) -> int | None:
+def _low_count(kernel: Tunable, most: int) -> int | None:
     """A count low in that range, if it has several."""
     least = max((each for each in kernel.token_ranges if each < most), default=0) + 1
     return max(least, most // 4) if least < most else None
 
 
-def _settle(kernel: Tunable, label: str, searches: list[RangeSearch]) -> None:
+def _record_and_apply(kernel: Tunable, label: str, searches: list[RangeSearch]) -> None:
     remember(kernel, label, (search.result() for search in searches))
     for search in searches:
         kernel.set_schedule(search.tokens, search.result().after)

@@ -73,6 +73,6 @@ def test_llama_cpp_runs_the_same_model(tmp_path):
         worker.load(whole.Workload(str(tmp_path), 4, True))
         made, _ = worker.call("warm_up", {"input_ids": ids.numpy()})
         assert (
-            worst_error(worker.call("next_words", ids.numpy()), model(ids).logits[0].detach().numpy()) < 0.1
+            worst_error(worker.call("logits_for", ids.numpy()), model(ids).logits[0].detach().numpy()) < 0.1
         )
         assert worker.call("run").tolist() == made.tolist() and made[0] == model(ids).logits[0, -1].argmax()

@@ -59,13 +59,15 @@ def formats(outcome):
     return ["+".join(sorted(set(block.report.precisions.values()))) for block in outcome.blocks.values()]
 
 
-@pytest.mark.parametrize("tolerance", [1e-5, 1e-3, 0.02, 0.2])
-def test_the_sample_holds_half_the_tolerance_and_other_tokens_all_of_it(tolerance):
+@pytest.mark.parametrize(
+    ("tolerance", "expected"), [(1e-5, {"float32"}), (1e-3, {"int16"}), (0.02, {"int16"}), (0.2, {"int8"})]
+)
+def test_the_sample_holds_half_the_tolerance_and_other_tokens_all_of_it(tolerance, expected):
     model = Branches([1] * 4, tolerance)
     outcome = model.spend(tokens(0))
     seen, unseen = (worst_error(model(x, outcome.blocks), model(x, {})) for x in (tokens(0), tokens(1, 2000)))
     assert outcome.quality.error == pytest.approx(seen) and seen <= tolerance / 2 and unseen <= tolerance
-    assert set(formats(outcome)) == {1e-5: {"float32"}, 0.2: {"int8"}}.get(tolerance, set(formats(outcome)))
+    assert set(formats(outcome)) == expected
 
 
 def test_most_of_the_budget_is_spent():

@@ -85,6 +85,14 @@ def test_a_local_function_of_any_opset_is_compiled(operator, opset):
     assert_same(session, plain(model), {"x": FEEDS["x"][None]})
 
 
+def test_a_function_that_calls_itself_is_refused_even_if_unused():
+    b, y = started()
+    model, body = b.model(y), [helper.make_node("Mine", ["a"], ["b"], domain="local")]
+    model.functions.append(helper.make_function("local", "Mine", ["a"], ["b"], body, model.opset_import))
+    with pytest.raises(ffncc.InputError, match="is not a graph that can run"):
+        ffncc.accelerate(model)
+
+
 @pytest.mark.parametrize("bias", [np.where(np.arange(WIDTH) % 7, 0.1, -np.inf), np.float32(-np.inf)])
 def test_a_bias_of_minus_infinity_leaves_the_other_layers_compiled(bias):
     b, y = started()

@@ -10,7 +10,7 @@ import pytest
 from onnx import TensorProto
 
 import ffncc
-from ffncc.onnxruntime import attention, library
+from ffncc.onnxruntime import attention
 from tests.onnxruntime.models import WIDTH, Builder, assert_same, encoder, plain, text
 
 
@@ -47,10 +47,13 @@ def test_two_models_run_at_once_from_many_threads(session):
     assert all(map(np.array_equal, together, alone))
 
 
-def test_a_session_with_fewer_threads_than_the_machine_gives_the_same_bits(session, monkeypatch):
-    text_of, feeds = library._text, text(30, 130)
-    monkeypatch.setattr(library, "_text", lambda name: text_of(name).replace("= host_cores()", "= 64"))
-    monkeypatch.setattr(library, "_operators_source", library._operators_source.__wrapped__)
+def test_a_session_with_fewer_threads_than_the_machine_gives_the_same_bits(session, tmp_path, monkeypatch):
+    # The library is built against a C library that reports 64 cores and no quota.
+    lines = ["#define _GNU_SOURCE", "#include <sched.h>", "#include <stdio.h>", "#undef CPU_COUNT"]
+    lines += ["#define CPU_COUNT(set) 64", "#define fopen(path, mode) NULL"]
+    (header := tmp_path / "large_machine.h").write_text("\n".join(lines) + "\n")
+    monkeypatch.setenv("CC", f"cc -include {header}")
+    feeds = text(30, 130)
     for threads in (1, 3):
         other = ffncc.accelerate(encoder(), threads=threads)
         assert all((other.run(None, feeds)[0] == session.run(None, feeds)[0]).all() for _ in range(4))

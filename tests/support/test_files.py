@@ -102,10 +102,8 @@ def test_a_writers_folder_stays_while_it_lives_and_goes_once_it_is_killed(tmp_pa
 @pytest.mark.parametrize(
     ("name", "is_old", "is_removed"),
     [
-        (".0123456789abcdef.partial", True, True),
-        (".0123456789abcdef.partial", False, False),
-        (".x7_k2mqa.partial/out.onnx.data", True, True),
-        (".x7_k2mqa.partial/out.onnx.data", False, False),
+        (".0123456789abcdef.partial/0", True, True),
+        (".0123456789abcdef.partial/0", False, False),
         (".download.partial/film.mkv", True, False),
         (".download.partial", True, False),
         ("out.onnx.partial", True, False),

@@ -1,4 +1,4 @@
-"""llama.cpp's Q8_0, generating. It needs `llama-quantize` on the PATH, and its libraries beside that."""
+"""llama.cpp as a peer in generation. It needs `llama-quantize` on the PATH, and its libraries beside that."""
 
 import ctypes
 import shutil
@@ -21,7 +21,7 @@ _POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
 
 
 class _Defaults(ctypes.Structure):
-    """Room for either kind of settings, which go back to the library as they came."""
+    """An opaque buffer for a model's or a context's default settings, which go back unchanged."""
 
     _fields_ = (("words", ctypes.c_uint64 * 128),)
 
@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 class LlamaCpp:
-    """It gets token ids and gives the likeliest next one, with no sampler and no text in its way.
+    """Generates with llama.cpp in Q8_0, from token ids and with no sampler.
 
     Its prompt is read only once, outside the time, since some builds do that through a slow BLAS.
     """
@@ -57,7 +57,7 @@ class LlamaCpp:
             raise UnsupportedError("llama-quantize is not on the PATH; conda-forge's llama.cpp has it")
         self.library = library = _library(Path(program).resolve().parent)
         model = transformers.AutoModelForCausalLM.from_pretrained(workload.source, dtype=torch.float32)
-        self.count, self.words = workload.tokens, model.config.vocab_size
+        self.count, self.vocabulary = workload.tokens, model.config.vocab_size
         with tempfile.TemporaryDirectory() as folder:
             exact, rounded = Path(folder, "f32.gguf"), Path(folder, "q8_0.gguf")
             _write_gguf(model, exact)
@@ -74,12 +74,12 @@ class LlamaCpp:
         self.library.llama_memory_seq_rm(self.library.llama_get_memory(self.context), 0, tokens, -1)
 
     def _logits(self, ids: Any) -> Array:
-        """After these further tokens. The array is the library's own."""
+        """Feeds more tokens, and gives the next one's logits in the library's own array."""
         tokens = np.array(ids, np.int32, ndmin=1)
         batch = self.library.llama_batch_get_one(tokens.ctypes.data, len(tokens))
         if self.library.llama_decode(self.context, batch):
             raise UnsupportedError("llama.cpp failed to decode")
-        return np.ctypeslib.as_array(self.library.llama_get_logits_ith(self.context, -1), (self.words,))
+        return np.ctypeslib.as_array(self.library.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
 
     def run(self) -> Array:
         self._keep(len(self.prompt) - 1)
@@ -88,7 +88,7 @@ class LlamaCpp:
             made.append(self._logits(made[-1]).argmax())
         return np.array(made)
 
-    def next_words(self, ids: Array) -> Array:
+    def logits_for(self, ids: Array) -> Array:
         self._keep(0)
         logits = np.stack([self._logits(token).copy() for token in ids[0]])
         self._read_prompt()

@@ -1,4 +1,4 @@
-"""ONNX Runtime."""
+"""ONNX Runtime as a peer."""
 
 import functools
 import tempfile
@@ -26,7 +26,7 @@ def _share_resources(threads: int) -> None:
 
 
 def session(model: bytes | str | Path, threads: int, sizes: Mapping[str, int] = {}) -> Any:
-    """Sessions share one thread pool and one arena, as the layers of one model would. `sizes` go by name."""
+    """Opens a session with `sizes` fixed by name. Sessions share a pool and an arena, as layers would."""
     _share_resources(threads)
     settings = ort.SessionOptions()
     settings.use_per_session_threads = False
@@ -37,7 +37,7 @@ def session(model: bytes | str | Path, threads: int, sizes: Mapping[str, int] = 
 
 
 class OnnxRuntimeStack(Stack):
-    """Its forms are float32, int8 (dynamic quantization), nbits8 and nbits4 (MatMulNBits)."""
+    """A stack of sessions, in float32, int8 (dynamic quantization), nbits8 or nbits4."""
 
     version = ort.__version__
     prepares_each_layer = True
@@ -63,7 +63,7 @@ def _layer(opened: Any) -> Layer:
 
 
 def optimize(model: Path, path: Path, family: str, heads: int, width: int) -> None:
-    """By the offline optimizer for transformers, which takes a family that it does not know for a BERT."""
+    """Runs the offline optimizer for transformers. A family that it does not know counts as BERT."""
     from onnxruntime.transformers.optimizer import MODEL_TYPES, optimize_model
 
     optimized = optimize_model(str(model), family if family in MODEL_TYPES else "bert", heads, width)
@@ -71,7 +71,7 @@ def optimize(model: Path, path: Path, family: str, heads: int, width: int) -> No
 
 
 def int8_saturates() -> bool:
-    """Without VNNI, its AVX2 and AVX-512 kernels add each pair of 8-bit products in 16 bits."""
+    """Whether int8 sums can saturate: without VNNI, x86 kernels add product pairs in 16 bits."""
     return "avx2" in host_features() and not {"avxvnni", "avx512vnni"} & host_features()
 
 

@@ -1,4 +1,4 @@
-"""OpenVINO."""
+"""OpenVINO as a peer."""
 
 # ruff: noqa: E402
 import sys
@@ -23,7 +23,7 @@ _core = functools.cache(ov.Core)
 
 
 def compile_model(model: Any, threads: int, precision: str = "f32") -> Any:
-    """`model` is ONNX, as bytes or a path, or OpenVINO's own. Without the hint it would pick bfloat16."""
+    """Compiles an ONNX or OpenVINO model. Without the precision hint it would pick bfloat16."""
     model = _core().read_model(model) if isinstance(model, bytes | str | Path) else model
     settings = {
         "INFERENCE_PRECISION_HINT": precision,
@@ -34,7 +34,7 @@ def compile_model(model: Any, threads: int, precision: str = "f32") -> Any:
 
 
 class OpenVinoStack(Stack):
-    """Its forms are float32, narrow (float32 arithmetic on weights kept in 16 bits) and bfloat16."""
+    """A stack of OpenVINO models, in float32, bfloat16, or narrow (float32 on 16-bit weights)."""
 
     version = ov.__version__.partition("-")[0]
     prepares_each_layer = True
@@ -81,7 +81,7 @@ def _layer(request: Any) -> Layer:
 
 
 def _model(graph: Graph, narrow: bool) -> Any:
-    """Matrices are (out, in), as from OpenVINO's PyTorch frontend: its fused gated block needs that."""
+    """Converts a graph, with matrices as (out, in), which OpenVINO's fused gated block needs."""
     model = _core().read_model(exported(graph).SerializeToString())
     matrices = {matmul.w.name: matmul.w for matmul in graph.matmuls}
     for node in model.get_ordered_ops():

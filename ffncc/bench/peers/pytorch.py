@@ -17,7 +17,7 @@ _MKL_CALL = re.compile(r"_mkl_linear\.default\(.*, (\w+), (\w+), \w+, (\d+)\)$",
 
 
 def compiled(module: torch.nn.Module) -> Any:
-    """With freezing and max-autotune, for one input shape. Call it with gradients off."""
+    """Compiles for one input shape, with freezing and max-autotune. Call the result with gradients off."""
     from torch._inductor import config
 
     config.freezing = True  # Dynamo reads it too, so it cannot be an option of the one call.
@@ -44,6 +44,8 @@ class _TorchStack(Stack):
 
 
 class EagerStack(_TorchStack):
+    """A stack of modules in eager PyTorch."""
+
     def __init__(self, graph: Graph, setup: Setup) -> None:
         super().__init__(graph, setup)
         self.layers = [
@@ -52,10 +54,10 @@ class EagerStack(_TorchStack):
 
 
 class CompiledStack(_TorchStack):
-    """Freezing makes weights constants, so each layer would be compiled anew for each token count.
+    """A stack that runs `torch.compile`'s generated code, without Dynamo's guards.
 
-    One is compiled. The others run its generated code on their own copies of its packed constants.
-    That skips Dynamo's guards, which favours PyTorch.
+    Freezing makes weights constants, so each layer would be compiled anew for each token count. Instead one
+    is compiled, and each layer runs its code on its own copies of the packed constants.
     """
 
     def __init__(self, graph: Graph, setup: Setup) -> None:
@@ -88,7 +90,7 @@ def _with_own_constants(call: types.MethodType, source: str) -> Layer:
 
 
 class TransformersStack(_TorchStack):
-    """Qwen3's block, for a mixture of that form. The form is one of its experts implementations."""
+    """A stack of transformers' Qwen3 mixtures. The form names its implementation of experts."""
 
     def __init__(self, graph: Graph, setup: Setup) -> None:
         import transformers

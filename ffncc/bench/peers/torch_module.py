@@ -29,14 +29,14 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def block_module(graph: Graph, dtype: torch.dtype) -> torch.fx.GraphModule:
-    """Straight-line code, so that a call costs no more Python than a hand-written `forward`."""
+    """Makes a module of straight-line code, which costs no more Python than a hand-written one."""
     return _Writer(dtype).module(
         graph.output, [graph.inputs[n] for n in ("x", "residual") if n in graph.inputs]
     )
 
 
 class _Writer:
-    """With `expert`, it writes that one expert's part of a mixture."""
+    """Writes nodes as an FX graph. With `expert`, it writes only that expert's part of a mixture."""
 
     def __init__(self, dtype: torch.dtype, expert: int | None = None) -> None:
         self.dtype, self.expert = dtype, expert

@@ -13,7 +13,6 @@ import numpy as np
 from ffncc.compiler.check import token_errors
 from ffncc.ir import Array, Graph, MatMul, Node, Pointwise, Precision, Route
 from ffncc.ir.reference import outputs_of
-from ffncc.ir.scalars import SCALARS
 from ffncc.ir.walk import walk
 from ffncc.passes.quantize import Rounding, precision_of
 
@@ -35,11 +34,7 @@ class Estimate:
 
 def find_sites(graph: Graph) -> list[Site]:
     """The matmuls that may be rounded. Before a router or a comparison none is: a near tie would flip."""
-    jumps = (
-        n
-        for n in graph.nodes
-        if isinstance(n, Route) or (isinstance(n, Pointwise) and SCALARS[n.function].jumps)
-    )
+    jumps = (n for n in graph.nodes if isinstance(n, Route) or (isinstance(n, Pointwise) and n.jumps))
     fixed, names = set(walk(jumps)), Counter(matmul.w.name for matmul in graph.matmuls)
     if any(precision_of(matmul) != Precision() for matmul in graph.matmuls):
         return []

@@ -89,7 +89,7 @@ def _product(call: OperatorCall) -> Tensor:
         raise NotRowwise("does not multiply tokens by one constant matrix on the right")
     x = transposed(call, x) if flags.get("transA") else x
     matrix = transposed(call, matrix) if flags.get("transB") else matrix
-    is_reshaped = x.term.op == "opaque" and x.term.detail.operator == "Reshape"
+    is_reshaped = x.term.operator == "Reshape"
     if is_reshaped and x.term.args[0].width == matrix.constant.shape[0] and x.term.width is None:
         x = replace(x, term=x.term.args[0])  # The matrix shows that the reshape kept the last axis.
     return f.matmul(x, matrix) * float(flags.get("alpha", 1))

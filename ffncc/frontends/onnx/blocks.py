@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ffncc.frontends.onnx.sublayers import Sublayer, SublayerFinder, is_affine, is_nonlinear, operator_of
+from ffncc.frontends.onnx.sublayers import Sublayer, SublayerFinder, is_affine, is_nonlinear
 from ffncc.frontends.onnx.translate import Translator
 from ffncc.frontends.terms import Term, between, input_widths, lift
 from ffncc.frontends.terms.lift import computed
@@ -13,7 +13,7 @@ _QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "Bnb4", "
 
 
 def _is_statistic(term: Term) -> bool:
-    return any(word in operator_of(term).lower() for word in ("mean", "sum", "reduce", "norm"))
+    return any(word in term.operator.lower() for word in ("mean", "sum", "reduce", "norm"))
 
 
 class ModelBlocks:
@@ -32,12 +32,11 @@ class ModelBlocks:
             raise UnsupportedError(f"{hidden} has matmuls in a subgraph; export without control flow")
         last = self.places[self.sublayers[-1].end] if self.sublayers else 0
         for place, term in enumerate(self.terms):
-            operator = operator_of(term)
-            if any(word in operator for word in _QUANTIZED):
+            if any(word in term.operator for word in _QUANTIZED):
                 raise UnsupportedError(
                     f"{term.origin} is quantized; load the float model that this was made from"
                 )
-            if operator.endswith("MoE") or (operator == "TopK" and place < last):
+            if term.operator.endswith("MoE") or (term.operator == "TopK" and place < last):
                 raise UnsupportedError(f"{term.origin} chooses experts; load the model's checkpoint instead")
 
     def whole(self) -> Graph:
@@ -73,9 +72,8 @@ class ModelBlocks:
         sublayer = self.sublayers[layer]
         output, residual = self._output(sublayer), sublayer.skip if sublayer.kind == "parallel" else None
         inside = set(computed([output], filter(None, [sublayer.x, residual])))
-        shared = (
-            set(between([sublayer.hidden], {sublayer.x})) if residual else set()
-        )  # Attention reads these too.
+        # In a parallel block, attention reads these too.
+        shared = set(between([sublayer.hidden], {sublayer.x})) if residual else set()
         names = {term: name for name, term in self.outputs.items()}
         for term in sorted(inside - shared - {output}, key=self.places.__getitem__):
             outsiders = [reader.origin for reader in self.readers[term] if reader not in inside]

@@ -76,6 +76,20 @@ def deserialize(model: onnx.ModelProto, path: Path) -> onnx_ir.Model:
         log.removeFilter(quiet)
 
 
+def operator_of(node: onnx_ir.Node | None) -> str:
+    """Gives a node's operator, with its domain unless that is the standard one, or "" for no node."""
+    if node is None:
+        return ""
+    return str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def subgraphs_of(node: onnx_ir.Node) -> list[onnx_ir.Graph]:
+    """Lists the graphs in a node's attributes."""
+    values = (attribute.value for attribute in node.attributes.values())
+    each = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
+    return [item for item in each if isinstance(item, onnx_ir.Graph)]
+
+
 def _check_size(model: onnx.ModelProto) -> None:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 

@@ -57,10 +57,6 @@ class _Upstream:
     foreign: bool = False
 
 
-def operator_of(term: Term) -> str:
-    return str(term.detail.operator) if term.op == "opaque" else term.op
-
-
 def is_affine(term: Term, *ops: str) -> bool:
     """Whether a term adds a constant, or multiplies by one."""
     is_inverse = term.op == "divide" and term.args[0].is_constant
@@ -69,7 +65,7 @@ def is_affine(term: Term, *ops: str) -> bool:
 
 def is_nonlinear(term: Term) -> bool:
     if term.op == "opaque":
-        return operator_of(term) not in _PASSIVE and "Norm" not in operator_of(term)
+        return term.operator not in _PASSIVE and "Norm" not in term.operator
     return term.op in (*ELEMENTWISE, "max") and not is_affine(term) and term.op not in ("add", "subtract")
 
 
@@ -94,7 +90,7 @@ class SublayerFinder:
             for operand in dict.fromkeys(term.operands):
                 self.readers[operand].append(term)
             self._matrices[term] = self._count_matrices(term)
-            if self._operands(term) or operator_of(term) in ("input", "Input"):
+            if self._operands(term) or term.operator in ("input", "Input"):
                 self._upstream[term] = self._upstream_of(term)
         self._taken: set[Term] = set()
         self.found = list(self._find())
@@ -104,7 +100,7 @@ class SublayerFinder:
 
     def _count_matrices(self, term: Term) -> int:
         """How many constant matrices a product reads, or an unfolded constant is made of."""
-        if term.op != "opaque" or (self._operands(term) and operator_of(term) in _PASSIVE):
+        if term.op != "opaque" or (self._operands(term) and term.operator in _PASSIVE):
             return term.op == "matmul"
         return sum(
             _is_matrix(a) or (a not in self._upstream and self._matrices.get(a, 0) > 0) for a in term.args
@@ -114,16 +110,16 @@ class SublayerFinder:
         return self._matrices[term] > 0 and bool(self._operands(term)) and not self._is_attention(term)
 
     def _is_attention(self, term: Term) -> bool:
-        operator, pairs = operator_of(term), sum(arg in self._upstream for arg in term.args) > 1
+        operator, pairs = term.operator, sum(arg in self._upstream for arg in term.args) > 1
         return any(word in operator for word in (*_MIXERS, *(_PRODUCTS if pairs else ())))
 
     def _is_sum(self, term: Term) -> bool:
-        adds = operator_of(term) in ("add", "subtract", "Add", "Sub", "Sum") or "Skip" in operator_of(term)
+        adds = term.operator in ("add", "subtract", "Add", "Sub", "Sum") or "Skip" in term.operator
         return adds and len(self._operands(term)) > 1
 
     def _upstream_of(self, term: Term) -> _Upstream:
         pasts = [self._upstream[operand] for operand in self._operands(term)]
-        stage, foreign = max((past.stage for past in pasts), default=0), "." in operator_of(term)
+        stage, foreign = max((past.stage for past in pasts), default=0), "." in term.operator
         if self._is_attention(term):
             return _Upstream(stage + 1, None)
         if self.is_product(term):
@@ -217,10 +213,8 @@ class SublayerFinder:
         return new
 
     def _is_mask(self, term: Term) -> bool:
-        return self._upstream[term] == _Upstream(nonlinear=self._upstream[term].nonlinear) and term.width in (
-            None,
-            1,
-        )
+        past = self._upstream[term]
+        return past == _Upstream(nonlinear=past.nonlinear) and term.width in (None, 1)
 
     def _summands(self, total: Term, origins: list[Term]) -> Iterator[Term]:
         pending = self._operands(total)

@@ -1,6 +1,6 @@
 """Translates a model's nodes to terms, one at a time. Local functions are expanded on the way."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import onnx_ir
 
 from ffncc.frontends.onnx import arithmetic, movement
 from ffncc.frontends.onnx.call import FLOATS, FileTerms, OperatorCall
-from ffncc.frontends.onnx.reader import STANDARD_DOMAINS, read_tensor
+from ffncc.frontends.onnx.reader import STANDARD_DOMAINS, operator_of, read_tensor, subgraphs_of
 from ffncc.frontends.terms import ROW, NotRowwise, Opaque, Tensor, Term
 from ffncc.frontends.terms.arguments import MALFORMED, UNKNOWN
 from ffncc.support.errors import Error, InputError
@@ -27,13 +27,6 @@ def _label(node: onnx_ir.Node) -> str:
     return f"{str(node.op_type)[:_LONGEST_NAME]!r} node {name[-_LONGEST_NAME:]!r}"
 
 
-def _nested_nodes(node: onnx_ir.Node) -> Iterator[onnx_ir.Node]:
-    for attribute in node.attributes.values():
-        several = attribute.type == onnx_ir.AttributeType.GRAPHS
-        for graph in attribute.value or () if several else [attribute.value]:
-            yield from graph.all_nodes() if isinstance(graph, onnx_ir.Graph) else ()
-
-
 def _sizes(value: onnx_ir.Value) -> list[Any]:
     return list(value.shape) if value.shape is not None and len(value.shape) <= movement.MAX_RANK else []
 
@@ -47,10 +40,9 @@ def _dtype(value: onnx_ir.Value) -> np.dtype[Any] | None:
 
 
 class Translator:
-    """Translates all the nodes of one ONNX model to terms.
+    """Translates one ONNX model to terms. `subgraph_with_matmul` names any node whose subgraph has a matmul.
 
-    `tensors` has each value of its graph, and `declined` the reason for each node whose results are opaque.
-    `subgraph_with_matmul` names a node whose subgraph has matmuls, if there is one.
+    It expands local functions itself, since onnx-ir's inliner takes minutes on many nested calls.
     """
 
     def __init__(self, model: onnx_ir.Model, path: Path | None) -> None:
@@ -59,7 +51,6 @@ class Translator:
             model.opset_imports[name] for name in STANDARD_DOMAINS if name in model.opset_imports
         )
         self.tensors: Scope = {}
-        self.declined: dict[onnx_ir.Node, str] = {}
         self.subgraph_with_matmul: str | None = None
 
     def outputs(self) -> dict[str, Term]:
@@ -117,8 +108,7 @@ class Translator:
     def _call(
         self, node: onnx_ir.Node, inputs: Sequence[Tensor | None], attributes: dict[str, Any]
     ) -> OperatorCall:
-        operator = str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        first, count = node.outputs[0], len(node.outputs)
+        operator, first, count = operator_of(node), node.outputs[0], len(node.outputs)
         return OperatorCall(
             self.terms, operator, str(first.name), list(inputs), attributes, count, _width(first), self.opset
         )
@@ -154,12 +144,11 @@ class Translator:
             try:
                 results, reason = self.node(node, inputs, given), "gives an extra output"
             except NotRowwise as refusal:
-                results, reason = [], self.declined.setdefault(node, str(refusal))
-            for inner in _nested_nodes(node):
+                results, reason = [], str(refusal)
+            for inner in (inner for graph in subgraphs_of(node) for inner in graph.all_nodes()):
                 inputs += [scope[value] for value in inner.inputs if value is not None and value in scope]
-                self.subgraph_with_matmul = (
-                    _label(node) if inner.op_type in ("MatMul", "Gemm") else self.subgraph_with_matmul
-                )
+                if inner.op_type in ("MatMul", "Gemm"):
+                    self.subgraph_with_matmul = _label(node)
             if rest := node.outputs[len(results) :]:
                 call = self._call(node, inputs, {})
                 results += [call.opaque(reason, _width(value)) for value in rest]

@@ -71,6 +71,11 @@ class Term:
         """The arguments that are not constants."""
         return tuple(arg for arg in self.args if not arg.is_constant)
 
+    @property
+    def operator(self) -> str:
+        """`op`, or for an opaque term the source's own name of the operation."""
+        return str(self.detail.operator) if self.op == "opaque" else self.op
+
     @cached_property
     def number(self) -> float | None:
         is_number = self.is_constant and self.detail.size == 1

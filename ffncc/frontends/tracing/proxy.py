@@ -1,7 +1,7 @@
 """Proxies, which traced code takes for arrays, and the protocol of the tracers that give them meaning."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ffncc.frontends.terms.arguments import leaves, mapped
@@ -45,7 +45,8 @@ class Proxy:
         return int(self.tracer.convert(self, len))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.tracer.convert(self, iter))
+        items: Iterable[Any] = self.tracer.convert(self, iter)
+        return iter(items)
 
     def __array__(self, *_: object, **__: object) -> Any:
         return self.tracer.convert(self, list)

@@ -36,8 +36,8 @@ _CONVERSIONS: dict[object, str] = {
 class _Storage:
     """The memory of a row. It holds `base`, except in the `patches` that were written since."""
 
-    def __init__(self, terms: Terms, base: Term, width: int) -> None:
-        self.terms, self.base, self.width = terms, base, width
+    def __init__(self, tensor: Tensor) -> None:
+        self.terms, self.base, self.width = tensor.terms, tensor.term, tensor.width
         self.patches: dict[range, Term] = {}
 
     def read(self, channels: range) -> Term:
@@ -61,9 +61,9 @@ class _View:
     """A proxy's value: some channels of a storage. As in a real array, a write shows in every other view."""
 
     def __init__(self, tensor: Tensor) -> None:
-        memory = tensor.memory or (_Storage(tensor.terms, tensor.term, tensor.width), range(tensor.width))
-        self._storage, self._channels = memory
-        self._tensor = replace(tensor, memory=memory)
+        self._storage: _Storage
+        self._storage, self._channels = tensor.memory or (_Storage(tensor), range(tensor.width))
+        self._tensor = replace(tensor, memory=(self._storage, self._channels))
 
     def read(self) -> Tensor:
         return replace(self._tensor, term=self._storage.read(self._channels))

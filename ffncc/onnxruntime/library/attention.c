@@ -16,7 +16,7 @@ typedef struct {
 } view;
 
 typedef struct {
-  crew crew;
+  thread_estimate estimate;
   const target *target;
   size_t rank, masks;
   int64_t axes[4 * FIRST_MASK], mask_kinds[MOST_MASKS], zeroes_nan;
@@ -65,7 +65,7 @@ static status create_attention(const definition *op, const void *api, const void
   }
   if (!is_sound) return refuse("an attention node is malformed: %s", NOT_OURS);
   if (!(*made = open_kernel(sizeof own))) return out_of_memory();
-  own.crew = *(crew *)*made;
+  own.estimate = *(thread_estimate *)*made;
   *(attention_kernel *)*made = own;
   return NULL;
 }

@@ -4,7 +4,7 @@
 enum { HOT, COLD, FIRST_INPUT };
 
 typedef struct {
-  crew crew;
+  thread_estimate estimate;
   const partition *partition;
   const variant *variant;
   int cold_is_checked;
@@ -43,16 +43,16 @@ static void on_session_threads(void (*work)(void *), void *job, int64_t unused, 
   scratch *own = (scratch *)((char *)job - __builtin_offsetof(scratch, memory));
   (void)unused, (void)flags;
   if (!own->call) work(job);
-  else if (!own->failure) own->failure = on_threads(own->crew, own->call, do_generated, &(generated){work, job}, threads);
+  else if (!own->failure) own->failure = on_threads(own->estimate, own->call, do_generated, &(generated){work, job}, threads);
 }
 
 static status run_rows(partition_kernel *kernel, void *call, const void *const *ports, int64_t tokens) {
   typedef void entry(void *, const void *const *, int64_t, int64_t, void *);
   const host_build *build = (const host_build *)kernel->variant->build;
-  int64_t threads = threads_of(&kernel->crew);
+  int64_t threads = threads_of(&kernel->estimate);
   scratch *own = take_scratch(build->shared_scratch + threads * build->thread_scratch);
   if (!own) return out_of_memory();
-  own->call = call, own->crew = &kernel->crew;
+  own->call = call, own->estimate = &kernel->estimate;
   ((entry *)(kernel->variant->code + build->run))(kernel->record, ports, tokens, threads, own->memory);
   return return_scratch(own);
 }

@@ -139,9 +139,9 @@ static int broadcast(int64_t *size, int64_t other) {
  * kernel counts the threads that come, and plans for fewer than the machine has once fewer have come. */
 typedef struct {
   int64_t most_seen, wanted, cores;
-} crew;
+} thread_estimate;
 
-static int64_t threads_of(const crew *own) { return __atomic_load_n(&own->wanted, __ATOMIC_RELAXED); }
+static int64_t threads_of(const thread_estimate *own) { return __atomic_load_n(&own->wanted, __ATOMIC_RELAXED); }
 
 typedef struct {
   task *work;
@@ -159,7 +159,7 @@ static void join_team(void *opened, size_t turn) {
 }
 
 /* `work` claims tasks until none is left. One more thread than wanted is called, to see whether it comes. */
-static status on_threads(crew *own, void *call, task *work, void *shared, int64_t threads) {
+static status on_threads(thread_estimate *own, void *call, task *work, void *shared, int64_t threads) {
   static int64_t teams;
   team called = {work, shared, __atomic_add_fetch(&teams, 1, __ATOMIC_RELAXED), threads, 0};
   int64_t wanted = threads_of(own), seen = __atomic_load_n(&own->most_seen, __ATOMIC_RELAXED);
@@ -177,7 +177,7 @@ typedef struct scratch {
   struct scratch *next;
   size_t bytes;
   void *call;
-  crew *crew;
+  thread_estimate *estimate;
   status failure;
   _Alignas(4096) char memory[];
 } scratch;
@@ -207,9 +207,9 @@ static status return_scratch(scratch *taken) {
   return failure;
 }
 
-/* Every kernel starts with its crew. */
+/* Every kernel starts with its thread_estimate. */
 static void *open_kernel(size_t bytes) {
-  crew *kernel = calloc(1, bytes);
+  thread_estimate *kernel = calloc(1, bytes);
   if (!kernel) return NULL;
   kernel->wanted = kernel->cores = host_cores();
   pthread_mutex_lock(&common.lock);

@@ -45,7 +45,8 @@ class Knobs:
 
     @property
     def shape(self) -> TileShape:
-        return TileShape(*dataclasses.astuple(self)[:6], self.hint if self.distance else 0)
+        knobs = (*dataclasses.astuple(self)[:6], self.hint if self.distance else 0)
+        return TileShape(*knobs)
 
 
 KNOBS = [field.name for field in dataclasses.fields(Knobs)]

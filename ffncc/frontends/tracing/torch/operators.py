@@ -105,7 +105,7 @@ def _pow(x: Any, exponent: Any) -> Any:
     return elementwise(f.ELEMENTWISE["power"])(x, exponent)
 
 
-def _lerp(x: Tensor, end: Tensor, weight: Any) -> Tensor:
+def _lerp(x: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     """Steps from the nearer end, as PyTorch does, so that a weight of 1 gives `end` exactly."""
     forward, backward = x + (end - x) * weight, end - (end - x) * (1 - weight)
     if isinstance(weight, Tensor):

@@ -48,7 +48,7 @@ def as_text(value: object) -> Markup:
 
 
 def tag(name: str, *children: str, **attributes: object) -> Markup:
-    """An underscore in an attribute's name stands for a hyphen."""
+    """Makes an element. An underscore in an attribute's name stands for a hyphen."""
     pairs = (Markup(' {}="{}"').format(key.replace("_", "-"), value) for key, value in attributes.items())
     inside = Markup().join(map(as_text, children))
     return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), inside)
