@@ -27,6 +27,8 @@ _RESERVED_POSITIONS = 2  # RoBERTa and its kin count from there.
 
 @dataclass(frozen=True)
 class Request:
+    """The source and the compiler's options that a command line gave, and what is loaded from them."""
+
     source: a.Source
     whole: a.Whole = False
     pooling: a.Pooling = None
@@ -92,10 +94,12 @@ class Request:
 
     @functools.cached_property
     def graph(self) -> "Graph":
+        from ffncc.frontends import load
+
         if self.pooling:
             raise InputError("--pooling is for a whole model; give it with --whole")
         Options.parse(self.changed(Options))  # A mistyped option should not have to wait for a download.
-        return a.load_graph(self.source, self.layer, self.stack, self.commit)
+        return load(self.source, self.layer, self.stack, self.commit)
 
     @functools.cached_property
     def commit(self) -> str | None:
