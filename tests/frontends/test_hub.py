@@ -15,6 +15,7 @@ import ffncc
 from ffncc.cli import main
 from ffncc.frontends.listing import list_blocks
 from tests.onnxruntime.models import encoder
+from tests.tiny_checkpoints import edit_json, write_checkpoint, write_embedder
 from tests.tiny_models import make_model
 from tests.tiny_text import LINES, write_tokenizer
 
@@ -196,3 +197,33 @@ def test_a_model_and_its_tokenizer_come_from_one_commit(verb, hub, tiny, tmp_pat
     assert main([verb, MODEL, "--text", str(text), *options]) == 0
     [snapshot] = (tmp_path / "cache").glob("*/snapshots/*")
     assert (snapshot / "tokenizer.json").exists()
+
+
+def test_a_whole_model_downloads_only_what_it_reads_and_then_loads_offline(hub, tmp_path):
+    hub.revisions["main"] = folder = write_embedder(tmp_path / "main", dense=8)
+    for unread in ("vocab.txt", "pytorch_model.bin", "model.onnx"):
+        (folder / unread).write_text("unread")
+    online = ffncc.load_model(MODEL)
+    assert hub.downloads == {"model.safetensors", "2_Dense/model.safetensors"}
+    assert (online.interface.source, online.interface.revision) == (MODEL, hashlib.sha1(b"main0").hexdigest())
+    hub.online = False
+    assert ffncc.load_model(MODEL).interface == online.interface
+
+
+def test_a_whole_model_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
+    hub.revisions["main"] = folder = write_checkpoint(tmp_path / "main", "llama")
+    edit_json(folder / "config.json", rope_scaling={"rope_type": "spiral"})
+    with pytest.raises(ffncc.UnsupportedError, match="spiral"):
+        ffncc.load_model(MODEL)
+    assert not hub.downloads
+
+
+def test_offline_a_cache_with_only_the_layers_is_not_taken_for_a_plain_encoder(hub, tmp_path):
+    hub.revisions["main"] = write_embedder(tmp_path / "main", pooling="cls")
+    hub.revisions["plain"] = write_checkpoint(tmp_path / "plain", "bert")
+    ffncc.load(MODEL, layer=0)
+    ffncc.load_model(MODEL, revision="plain")
+    hub.online = False
+    with pytest.raises(ffncc.InputError, match=r"modules\.json.*online"):
+        ffncc.load_model(MODEL)
+    assert ffncc.load_model(MODEL, revision="plain").interface.task == "embedder"

@@ -54,11 +54,14 @@ class Checkpoint:
                 raise UnsupportedError(
                     "has an adapter, which changes its weights; merge it and save the model"
                 )
-            self.index = TensorIndex(files, self.config)
-            self.dequantizers = {
-                side: Dequantizer(self.index, {**stack.config, **self.config})
-                for side, stack in self._declared.items()
-            }
+        self.index = TensorIndex(files, self.config)
+        self._dequantizers: dict[str, Dequantizer] = {}
+
+    def dequantizer(self, stack: ModelStack) -> Dequantizer:
+        """The stack's one reader of weights, which remembers every tensor that was looked up."""
+        if stack.side not in self._dequantizers:
+            self._dequantizers[stack.side] = Dequantizer(self.index, {**stack.config, **self.config})
+        return self._dequantizers[stack.side]
 
     @cached_property
     def stacks(self) -> dict[str, ModelStack]:
@@ -151,7 +154,7 @@ class Checkpoint:
         naming, base = self.locate(stack, layer)
         recipe = naming.recipe(layer)
         prefix = f"{base}{recipe.path}."
-        dequantizer = self.dequantizers[stack.side]
+        dequantizer = self.dequantizer(stack)
 
         def find(stored: StoredWeight) -> LazyTensor:
             name = prefix + stored.name
@@ -173,7 +176,7 @@ class Checkpoint:
 
     def refuse_unused(self, stack: ModelStack, modules: tuple[str, ...]) -> None:
         """Refuses a tensor under these prefixes that has not been looked up."""
-        used = self.dequantizers[stack.side].used
+        used = self.dequantizer(stack).used
         for name in self.index.places:
             if name.startswith(modules) and name not in used and not name.endswith(_IGNORED_SUFFIXES):
                 raise UnsupportedError(

@@ -263,7 +263,7 @@ NEOX = ModelColumns(
     final_norm="final_layer_norm",
     classifier=_LAST_TOKEN,
     tagger=HeadColumns("classifier"),
-    language_model=replace(_UNTIED_HEAD, output="embed_out"),
+    language_model=replace(_UNTIED_HEAD, output="embed_out", in_memory="lm_head"),
     tokenizer="GPTNeoX",
 )
 LLAMA = ModelColumns(

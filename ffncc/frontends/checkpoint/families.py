@@ -397,3 +397,5 @@ WRAPPERS: dict[str, Mapping[str, Tower]] = {
     "mistral3": _vision_language("mistral", "pixtral"),
     **dict.fromkeys(("encoder-decoder", "vision-encoder-decoder"), _ENCODER_AND_DECODER),
 }
+# Those whose text tower, given no image, is the whole model. Their head is tied by default, with no cap.
+TEXT_WRAPPERS = ("gemma3", "mistral3")

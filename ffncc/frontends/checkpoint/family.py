@@ -154,6 +154,7 @@ class HeadColumns:
 
     output: str
     bias: ConfigKey = ON
+    in_memory: str | None = None  # transformers 5's name for `output`, if it differs
     dense: str | None = None
     dense_bias: ConfigKey = ON
     activation: ConfigKey = ConfigKey(None, "tanh")

@@ -48,6 +48,9 @@ class Files(Protocol):
 
     def has(self, name: str) -> bool: ...
 
+    def knows(self, name: str) -> bool:
+        """Whether `has` is sure of its answer."""
+
     def path(self, name: str) -> Path:
         """The file on this machine, downloaded if need be."""
 
@@ -67,6 +70,9 @@ class Folder:
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self.root / name)
+
+    def knows(self, name: str) -> bool:
+        return True
 
     def lacking(self, names: tuple[str, ...]) -> Error:
         # Two levels reach a snapshot from a model's folder in the hub's cache.
@@ -97,6 +103,9 @@ class Subfolder:
 
     def has(self, name: str) -> bool:
         return self.files.has(str(self.folder / name))
+
+    def knows(self, name: str) -> bool:
+        return self.files.knows(str(self.folder / name))
 
     def lacking(self, names: tuple[str, ...]) -> Error:
         return InputError(f"has no {' or '.join(str(self.folder / name) for name in names)}")

@@ -79,6 +79,12 @@ class Repository:
             self.path(name)  # So that it is known offline too.
         return True
 
+    def knows(self, name: str) -> bool:
+        return (
+            not self.offline
+            or hub.try_to_load_from_cache(self.repo, name, revision=self.revision) is not None
+        )
+
     def lacking(self, names: tuple[str, ...]) -> Error:
         lack = f"has no {' or '.join(names)}"
         if self.offline:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ffncc.frontends.checkpoint import Checkpoint, open_files
-from ffncc.frontends.checkpoint.families import FAMILIES
+from ffncc.frontends.checkpoint.families import FAMILIES, TEXT_WRAPPERS
 from ffncc.frontends.checkpoint.family import MAX_COUNT, Config, ModelColumns, require
-from ffncc.frontends.checkpoint.files import CONFIG, GENERATION, Files, optional_mapping
-from ffncc.frontends.checkpoint.model.heads import POOLINGS, pooling_head, read_head, read_labels
+from ffncc.frontends.checkpoint.files import CONFIG, GENERATION, MODULES, Files, optional_mapping
+from ffncc.frontends.checkpoint.model.heads import POOLINGS, pooling_head, read_head
 from ffncc.frontends.checkpoint.model.layers import read_base_model
 from ffncc.frontends.checkpoint.model.modules import Pipeline
 from ffncc.frontends.checkpoint.model.tokenizer import read_text_settings
@@ -44,6 +44,11 @@ def read_model(source: Path | str, revision: str | None, pooling: str | None) ->
         )
         # The outline finds every fault in names, shapes and settings before a weight is downloaded or read.
         outline = _assemble(StackReader(checkpoint, stack.side, outline=True), pipeline, text, pooling)
+        if outline.interface.task == "embedder" and not pooling and not files.knows(MODULES):
+            raise InputError(
+                f"the hub cannot be reached, and its cache does not say whether this model has a {MODULES}, "
+                "which decides its embeddings; load it once online, or give `pooling`"
+            )
         check_memory(name, outline.weights)
         model = _assemble(StackReader(checkpoint, stack.side, outline=False), pipeline, text, pooling)
         is_generative = model.interface.task == "language model"
@@ -68,9 +73,9 @@ def _pointing_to_accelerate() -> Iterator[None]:
 
 
 def _text_stack(checkpoint: Checkpoint) -> tuple[ModelStack, ModelColumns]:
-    """The model's only stack, or the language model of a Gemma 3 that also sees images."""
+    """The model's only stack, or the language model of one that also sees images."""
     model_type = checkpoint.config["model_type"]
-    if model_type == "gemma3":
+    if model_type in TEXT_WRAPPERS:
         stack = checkpoint.stacks["text"]
     elif model_type in FAMILIES and FAMILIES[model_type].model:
         (stack,) = checkpoint.stacks.values()
@@ -81,7 +86,7 @@ def _text_stack(checkpoint: Checkpoint) -> tuple[ModelStack, ModelColumns]:
         )
     if not (columns := stack.family.model):
         raise UnsupportedError(
-            f"has a text model of model_type {stack.model_type!r}, which cannot be read whole"
+            f"has a text model of model_type {stack.model_type!r}, which is not read whole"
         )
     require(stack.config, columns.requires, CONFIG, stack.model_type)
     if stack.config.get("per_layer_config"):
@@ -94,46 +99,33 @@ def _assemble(
 ) -> Model:
     name, config = reader.checkpoint.name, reader.checkpoint.config
     # A pipeline's own length holds even past the config's.
-    stated = text.max_tokens if text and "model_max_length" in pipeline.tokenizer_options else None
-    base = read_base_model(reader, stated if stated != MAX_COUNT else None)
+    is_stated = text and text.max_tokens < MAX_COUNT and "model_max_length" in pipeline.tokenizer_options
+    base = read_base_model(reader, text.max_tokens if text and is_stated else 0)
     head = pooling_head(pooling, base.width) if pooling else pipeline.head(name, base.width, reader.outline)
     head = head or read_head(reader, base)
-    is_own_head = not pipeline.modules
-    labels = (
-        read_labels(config if is_own_head else {}, head.width)
-        if head.task in ("classifier", "tagger")
-        else ()
-    )
     if text:
-        # With rotary embeddings the reference goes on past `max_length`, so such a text is refused, not cut.
-        rotary = reader.columns.attention.rotary
-        longest = (
-            max(base.max_length, stated or rotary.max_length.count(reader.config))
-            if rotary
-            else base.max_length
-        )
         text = replace(
             text,
-            max_tokens=min(text.max_tokens, longest),
+            max_tokens=min(text.max_tokens, base.reference_length),
             uses_types=text.uses_types and base.token_types > 0,
         )
-        if pipeline.library or head.task == "embedder":
+        if pipeline.is_saved or head.task == "embedder":
             prompts, default = pipeline.prompts()
             text = replace(text, prompts=prompts, default_prompt=default)
     takes_pairs = head.task == "classifier" and (
         pipeline.is_reranker
         or any(key in config for key in _RERANKER_KEYS)
-        or "entailment" in map(str.lower, labels)
+        or "entailment" in map(str.lower, head.labels)
     )
     interface = Interface(
         head.task,
         head.width,
-        base.tokens.shape[0],
-        base.max_length,
-        base.token_types,
-        labels,
-        takes_pairs,
-        text,
+        vocabulary=base.tokens.shape[0],
+        max_length=base.max_length,
+        token_types=base.token_types,
+        labels=head.labels,
+        takes_pairs=takes_pairs,
+        text=text,
     )
     return Model(name, (*base.steps, *head.steps), interface)
 

@@ -2,12 +2,12 @@
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ffncc.frontends.checkpoint.family import Config, ConfigKey, HeadColumns
+from ffncc.frontends.checkpoint.family import UNSET, Config, ConfigKey, HeadColumns
 from ffncc.frontends.checkpoint.model.layers import HIDDEN, BaseModel
 from ffncc.frontends.checkpoint.model.weights import StackReader
 from ffncc.frontends.checkpoint.recipe import read_activation
@@ -34,6 +34,7 @@ class Head:
     task: Task
     steps: tuple[Step, ...]
     width: int
+    labels: tuple[str, ...] = ()
 
 
 def pooling_head(pooling: Any, width: int) -> Head:
@@ -58,12 +59,16 @@ def read_head(reader: StackReader, base: BaseModel) -> Head:
             f"config.json has architectures = {reprlib.repr(saver)}, a head that ffncc lacks; "
             "with `pooling` it gives embeddings"
         )
+    if task == "language model" and reader.stack.prefix:
+        columns = replace(columns, tied=ConfigKey(columns.tied.key, True), cap=UNSET)
     x = Input("x", base.width)
     logits = _logits(reader, columns, x, base.tokens if task == "language model" else None)
     graph = Graph(logits, f"{reader.checkpoint.name} head")
+    labels = () if task == "language model" else read_labels(reader.checkpoint.config, logits.width)
     if task != "classifier":
-        return Head(task, (Call(("logits",), (HIDDEN,), graph),), logits.width)
-    return Head(task, (_pool(columns, reader.config), Call(("logits",), ("pooled",), graph)), logits.width)
+        return Head(task, (Call(("logits",), (HIDDEN,), graph),), logits.width, labels)
+    steps = (_pool(columns, reader.config), Call(("logits",), ("pooled",), graph))
+    return Head(task, steps, logits.width, labels)
 
 
 def _pool(columns: HeadColumns, config: Config) -> Pool:
@@ -96,7 +101,7 @@ def _logits(reader: StackReader, columns: HeadColumns, x: Node, tokens: Weight |
         x = Activation(reader.dense("dense", linear)(x), read_activation(columns.activation, config))
     if columns.norm:
         x = reader.norm("norm", reader.head_module(columns.norm))(x)
-    module, has_bias = reader.head_module(columns.output), columns.bias.read(config)
+    module, has_bias = reader.output_module(columns), columns.bias.read(config)
     if tokens and _is_tied(reader, columns, tokens):
         bias = reader.weight("b_logits", f"{module}.bias", tokens.shape[0]) if has_bias else None
         x = Dense(tokens, bias)(x)
@@ -112,9 +117,9 @@ def _logits(reader: StackReader, columns: HeadColumns, x: Node, tokens: Weight |
 
 def _is_tied(reader: StackReader, columns: HeadColumns, tokens: Weight) -> bool:
     """transformers leaves the two apart, whatever the config says, if both were saved and they differ."""
-    if not columns.tied.read({**reader.config, **reader.checkpoint.config}):
+    if not columns.tied.read(reader.checkpoint.config):
         return False
-    name = f"{reader.head_module(columns.output)}.weight"
+    name = f"{reader.output_module(columns)}.weight"
     if name not in reader.tensors.index:
         return True
     stored = reader.tensor(name, *tokens.shape)

@@ -6,7 +6,6 @@ from functools import reduce
 import numpy as np
 
 from ffncc.frontends.checkpoint.model.attention import AttentionReader, AttentionWeights
-from ffncc.frontends.checkpoint.model.rotary import Rotary
 from ffncc.frontends.checkpoint.model.weights import StackReader
 from ffncc.ir import Graph, Input, Node, Pointwise, Residual, Weight
 from ffncc.ir.model import Call, Lookup, Positions, Step
@@ -23,15 +22,17 @@ class BaseModel:
     tokens: Weight  # the table, which a language model's head may share
     token_types: int
     max_length: int
+    reference_length: int  # Past `max_length`, if the reference computes longer texts in another way.
     width: int
 
 
-def read_base_model(reader: StackReader, text_length: int | None) -> BaseModel:
-    """`text_length` is the length that texts are cut to, which rotary embeddings can usually reach."""
+def read_base_model(reader: StackReader, text_length: int) -> BaseModel:
+    """Reads the embeddings and the layers. Rotary embeddings are made to reach `text_length` if they can."""
     attention, name = AttentionReader(reader), reader.checkpoint.name
     rotaries = [attention.rotary(layer) for layer in range(reader.depth)]
     lookups = _lookups(reader)
-    max_length = _max_length(reader, lookups, rotaries, text_length)
+    length = _reference_length(reader, lookups, text_length)
+    max_length = min([length, *(rotary.limit for rotary in rotaries if rotary and rotary.limit)])
     angles = {rotary: f"angles{at}" for at, rotary in enumerate(dict.fromkeys(filter(None, rotaries)))}
     steps: list[Step] = [*lookups.values(), *([Positions(("positions",), ())] if angles else [])]
     steps += [Call((value,), ("positions",), each.graph(f"{name} {value}")) for each, value in angles.items()]
@@ -56,7 +57,7 @@ def read_base_model(reader: StackReader, text_length: int | None) -> BaseModel:
         steps.append(Call(values, (x, f"attended{layer}"), graphs[own, following]))
     reader.checkpoint.refuse_unused(reader.stack, tuple(paths))
     types = lookups["types"].table.shape[0] if "types" in lookups else 0
-    return BaseModel(tuple(steps), tokens, types, max_length, graphs[firsts[-1], None].d_out)
+    return BaseModel(tuple(steps), tokens, types, max_length, length, graphs[firsts[-1], None].d_out)
 
 
 def _values(layer: int) -> tuple[str, ...]:
@@ -70,7 +71,7 @@ def _lookups(reader: StackReader) -> dict[str, Lookup]:
     name = f"{base}{columns.tokens}.weight"
     # Of two tied tensors, a file may keep either.
     if head and head.tied.read(reader.config) and name not in reader.tensors.index:
-        twin = f"{reader.head_module(head.output)}.weight"
+        twin = f"{reader.output_module(head)}.weight"
         name = twin if twin in reader.tensors.index else name
     tokens = reader.weight(
         "tokens", name, None, None if columns.projection or columns.token_projections else reader.d_model
@@ -94,13 +95,10 @@ def _lookups(reader: StackReader) -> dict[str, Lookup]:
     return lookups
 
 
-def _max_length(
-    reader: StackReader, lookups: dict[str, Lookup], rotaries: list[Rotary | None], text_length: int | None
-) -> int:
-    if not (columns := reader.columns.attention.rotary):
-        return lookups["positions"].table.shape[0] - lookups["positions"].first_row
-    wanted = max(columns.max_length.count(reader.config), text_length or 0)
-    return min([wanted, *(rotary.limit for rotary in rotaries if rotary and rotary.limit)])
+def _reference_length(reader: StackReader, lookups: dict[str, Lookup], text_length: int) -> int:
+    if rotary := reader.columns.attention.rotary:
+        return max(rotary.max_length.count(reader.config), text_length)
+    return lookups["positions"].table.shape[0] - lookups["positions"].first_row
 
 
 def _embedding_graph(reader: StackReader, lookups: dict[str, Lookup], first: AttentionWeights) -> Graph:

@@ -19,7 +19,7 @@ from ffncc.frontends.checkpoint.files import (
     read_mapping,
     stays_inside,
 )
-from ffncc.frontends.checkpoint.model.heads import Head
+from ffncc.frontends.checkpoint.model.heads import Head, read_labels
 from ffncc.frontends.checkpoint.model.layers import HIDDEN
 from ffncc.frontends.checkpoint.model.weights import WeightReader
 from ffncc.frontends.checkpoint.quantized import Dequantizer
@@ -48,10 +48,12 @@ _TEXT_OUTPUTS = {
     "feature-extraction": ("last_hidden_state", _TOKENS),
     "sequence-classification": ("logits", _SCORES),
 }
-_UNSET_OPTIONS = (
-    *("model_args", "model_kwargs", "config_args", "config_kwargs", "processing_kwargs"),
-    *("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"),
-)
+# The Transformer module's options. Any other must be empty, but for arguments that change no maths.
+_READ_OPTIONS = {
+    *("transformer_task", "max_seq_length", "do_lower_case", "tokenizer_args", "processor_kwargs"),
+    *("unpad_inputs", "backend"),
+}
+_LOADING_OPTIONS = ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer")
 _NORMALIZE_FLOOR, _LAYER_NORM_EPS = 1e-12, 1e-5  # PyTorch's defaults
 
 
@@ -84,7 +86,8 @@ class Pipeline:
         self.library: Config = {}  # config_sentence_transformers.json
         self.options: Config = {}  # the Transformer module's
         self.options_file = _TRANSFORMER_CONFIGS[0]
-        if not files.has(MODULES):
+        self.is_saved = files.has(MODULES)
+        if not self.is_saved:
             return
         first, *self.modules = _read_modules(files)
         if first.kind != "Transformer":
@@ -99,19 +102,20 @@ class Pipeline:
 
     def _check_options(self) -> None:
         options: Config = {
-            key: {name: each for name, each in value.items() if name != "trust_remote_code"} or None
+            key: {name: each for name, each in value.items() if name not in _LOADING_OPTIONS} or None
             if isinstance(value, Mapping)
             else value
             for key, value in self.options.items()
         }
         require(options, {"transformer_task": tuple(_TEXT_OUTPUTS)}, self.options_file, "a Transformer")
         output, feature = _TEXT_OUTPUTS[options.get("transformer_task", "feature-extraction")]
-        if extra := [str(key) for key in options.get("modality_config") or () if key != "text"]:
+        modalities = options.get("modality_config")
+        if isinstance(modalities, Mapping) and (extra := [key for key in modalities if key != "text"]):
             raise UnsupportedError(
                 f"{self.options_file} has {reprlib.repr(extra[0])} in its modality_config, "
                 "and ffncc reads only plain text"
             )
-        allowed: dict[str, tuple[Any, ...]] = dict.fromkeys(_UNSET_OPTIONS, (None,))
+        allowed: dict[str, tuple[Any, ...]] = dict.fromkeys(options.keys() - _READ_OPTIONS, (None,))
         allowed["modality_config"] = ({"text": {"method": "forward", "method_output_name": output}},)
         allowed["module_output_name"] = (feature,)
         require(options, allowed, self.options_file, "a Transformer")
@@ -151,7 +155,7 @@ class Pipeline:
             if module.kind not in ("Pooling", *_ON_SENTENCES):
                 raise UnsupportedError(f"{MODULES} has the module {module.kind!r:.200}, which ffncc lacks")
         has_own_head = self.options.get("transformer_task") == "sequence-classification"
-        if not modules and (has_own_head or not self.options):
+        if not modules and (has_own_head or not self.is_saved):
             return None
         order = [module.kind for module in modules]
         if has_own_head or order[:1] != ["Pooling"] or "Pooling" in order[1:]:
@@ -173,7 +177,9 @@ class Pipeline:
         if x is not inputs[0]:
             pooled = tuple(pool.outputs[0] for pool in pools)
             steps.append(Call(("answers",), pooled, Graph(x, f"{name} head", inputs)))
-        return Head("classifier" if self.is_reranker else "embedder", tuple(steps), x.width)
+        if self.is_reranker:
+            return Head("classifier", tuple(steps), x.width, read_labels({}, x.width))
+        return Head("embedder", tuple(steps), x.width)
 
     def _truncated(self, x: Node) -> Node:
         if (width := self.library.get("truncate_dim")) is None:

@@ -27,10 +27,15 @@ from ffncc.frontends.checkpoint.model.tokenizer_classes import (
     normalizer_stages,
 )
 from ffncc.frontends.formats import reading
-from ffncc.support.errors import InputError, UnsupportedError
+from ffncc.support.errors import InputError, reason
 from ffncc.support.interface import TextSettings
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_END_FLAGS = ("add_bos_token", "add_eos_token")
+_ALLOWED: dict[str, tuple[Any, ...]] = {
+    "split_special_tokens": (False, None),
+    "truncation_side": ("right", "left"),
+}
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
@@ -44,48 +49,39 @@ def read_text_settings(
     settings = optional_mapping(files, TOKENIZER_CONFIG)
     if "added_tokens_decoder" not in settings:
         settings |= optional_mapping(files, SPECIAL_TOKENS)
-    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    name = columns.tokenizer if columns.fixed_tokenizer or not named else str(named)
-    row = TOKENIZER_CLASSES.get((name or "").removesuffix("Fast").removesuffix("Tokenizer"))
+    row = _tokenizer_class(columns, settings.get("tokenizer_class") or config.get("tokenizer_class"))
     if files.has(TOKENIZER):
-        settings = {
-            key: value for key, value in settings.items() if key not in ("add_bos_token", "add_eos_token")
-        }
+        # The file's post-processor decides which tokens stand around a text.
+        settings = {key: value for key, value in settings.items() if key not in _END_FLAGS}
         tokenizer = _from_file(files)
-        if row is TOKENIZER_CLASSES["Llama"] and "ByteLevel" in str(tokenizer.decoder):
-            row = None  # Many checkpoints name that class for a vocabulary of bytes.
+        row = row if row and row.fits(tokenizer) else None
     elif not row or (tokenizer := _from_vocabulary(files, row)) is None:
         return None
-    if row and type(tokenizer.model).__name__ != row.model:
-        raise UnsupportedError(
-            f"{TOKENIZER} holds a {type(tokenizer.model).__name__} model, and the tokenizer_class {name} "
-            f"takes a {row.model}; set tokenizer_class in {TOKENIZER_CONFIG}"
-        )
-    settings = {**(row.special_tokens if row else {}), **settings, **overrides}
-    require(settings, {"split_special_tokens": (False, None)}, TOKENIZER_CONFIG, "a tokenizer")
-    side = settings.get("truncation_side") or (tokenizer.truncation or {}).get("direction", "right")
-    require(
-        {"truncation_side": side}, {"truncation_side": ("right", "left")}, TOKENIZER_CONFIG, "a tokenizer"
-    )
-    template = _chat_template(files, settings)
+    side = (tokenizer.truncation or {}).get("direction", "right")
+    settings = {"truncation_side": side, **(row.defaults if row else {}), **settings, **overrides}
+    require(settings, _ALLOWED, TOKENIZER_CONFIG, "a tokenizer")
     added = {} if "added_tokens_decoder" in settings else optional_mapping(files, ADDED_TOKENS)
     try:
-        special = _configure(tokenizer, row, settings, added, lowers)
-        gives_types = "token_type_ids" in settings.get(
-            "model_input_names", ["token_type_ids"] if row and row.gives_types else []
-        )
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise InputError(
-            f"{TOKENIZER_CONFIG} or {SPECIAL_TOKENS} has a setting of the wrong kind ({error})"
-        ) from error
+        special = _configure(tokenizer, row, settings, added)
+        uses_types = "token_type_ids" in settings.get("model_input_names", ())
+    except Exception as error:  # The library has no class of its own.
+        raise InputError(f"{TOKENIZER_CONFIG} does not fit the tokenizer ({reason(error)})") from error
+    if lowers:
+        _lower_case_first(tokenizer)
     return TextSettings(
         tokenizer.to_str(),
         _max_tokens(settings),
-        side,
-        gives_types,
-        chat_template=template,
+        settings["truncation_side"],
+        uses_types,
+        chat_template=_chat_template(files, settings),
         special_tokens=special,
     )
+
+
+def _tokenizer_class(columns: ModelColumns, named: object) -> TokenizerClass | None:
+    """The class that transformers would choose. With None, tokenizer.json holds as it is."""
+    name = columns.tokenizer if columns.fixed_tokenizer or not named else named
+    return TOKENIZER_CLASSES.get(str(name).removesuffix("Fast").removesuffix("Tokenizer"))
 
 
 def _from_file(files: Files) -> Any:
@@ -113,9 +109,7 @@ def _text(files: Files, name: str) -> str:
         return path.read_text("utf-8-sig")
 
 
-def _configure(
-    tokenizer: Any, row: TokenizerClass | None, settings: Config, added: Config, lowers: bool
-) -> dict[str, str]:
+def _configure(tokenizer: Any, row: TokenizerClass | None, settings: Config, added: Config) -> dict[str, str]:
     """Applies the settings to `tokenizer`, and returns its special tokens by name."""
     named = {
         key: value
@@ -143,19 +137,23 @@ def _configure(
     }
     tokenizer.add_tokens([listed[at] for at in sorted(listed)])
     present |= {token.content for token in listed.values()}
-    tokens = map(_token, [*named.values(), *unnamed])
+    tokens = [_token(saved) for saved in (*named.values(), *unnamed)]
     tokenizer.add_tokens([token for token in tokens if token.content not in present])
+    if row and row.resets_flags:
+        tokenizer.add_tokens([_token(token.content) for token in tokens])
 
-    asks_for_ends = "add_bos_token" in settings or "add_eos_token" in settings
-    template = row.template if row and row.template else ends_template if asks_for_ends else None
-    if template:
-        tokenizer.post_processor = template(tokenizer, {**settings, **special})
-    stages = normalizer_stages(tokenizer)
-    if lowers and not any(stage["type"] == "Lowercase" for stage in stages):
-        tokenizer.normalizer = normalizers.Sequence(
-            [normalizers.Lowercase(), *([tokenizer.normalizer] if stages else [])]
-        )
+    if row and row.template:
+        tokenizer.post_processor = row.template(tokenizer, {**settings, **special})
+    elif any(flag in settings for flag in _END_FLAGS):
+        tokenizer.post_processor = ends_template(tokenizer, {**settings, **special})
     return special
+
+
+def _lower_case_first(tokenizer: Any) -> None:
+    stages = normalizer_stages(tokenizer)
+    if not any(stage["type"] == "Lowercase" for stage in stages):
+        rest = [tokenizer.normalizer] if stages else []
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
 
 
 def _token(saved: Any, special: bool = True) -> AddedToken:

@@ -6,11 +6,11 @@ tokenizer_config.json. Where the two files disagree, the class decides the ids.
 
 import base64
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ffncc.frontends.checkpoint.family import Config
 
@@ -23,17 +23,28 @@ _QWEN_WORDS = (
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    """One row. `stages` and `template` take the settings, in which special tokens are plain text."""
+    """A row of the table. `stages` and `template` take the settings, with special tokens as plain text."""
 
     model: Literal["WordPiece", "BPE", "Unigram"]
-    special_tokens: Mapping[str, str]  # the defaults
+    defaults: Config  # of the settings
     stages: Callable[[Tokenizer, Config], None]  # sets what comes before the model, and the decoder
     template: Callable[[Tokenizer, Config], Any] | None = None  # if it replaces the file's post-processor
-    gives_types: bool = False
+    resets_flags: bool = False  # whether special tokens lose flags such as `lstrip`
+
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        """Whether the class can use a file's vocabulary. LLaMA's is often named for bytes, and cannot."""
+        if self.stages is _llama and "ByteLevel" in f"{tokenizer.pre_tokenizer} {tokenizer.decoder}":
+            return False
+        return type(tokenizer.model).__name__ in (
+            self.model,
+            "WordLevel" if self.model == "WordPiece" else None,
+        )
 
 
 def _word_pieces(tokenizer: Tokenizer, settings: Config) -> None:
-    tokenizer.model.unk_token = settings["unk_token"]
+    tokenizer.model = models.WordPiece(
+        tokenizer.get_vocab(with_added_tokens=False), unk_token=settings["unk_token"]
+    )
     tokenizer.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),
@@ -151,7 +162,9 @@ _ROBERTA_TOKENS = _named(
 _END = "<|endoftext|>"
 _BERT_TEMPLATE = _template("cls $A sep", "cls $A sep $B:1 sep:1")
 _ROBERTA_TEMPLATE = _template("cls $A sep", "cls $A sep sep $B sep")
-_BERT = TokenizerClass("WordPiece", _BERT_TOKENS, _word_pieces, _BERT_TEMPLATE, gives_types=True)
+_BERT = TokenizerClass(
+    "WordPiece", {**_BERT_TOKENS, "model_input_names": ["token_type_ids"]}, _word_pieces, _BERT_TEMPLATE
+)
 _ROBERTA = TokenizerClass("BPE", _ROBERTA_TOKENS, _bytes, _ROBERTA_TEMPLATE)
 _GPT2 = TokenizerClass("BPE", _named(bos=_END, eos=_END, unk=_END), _bytes)
 
@@ -173,10 +186,8 @@ TOKENIZER_CLASSES = {
         _BERT_TEMPLATE,
     ),
     **dict.fromkeys(("GPT2", "CodeGen"), _GPT2),
-    "GPTNeoX": TokenizerClass(
-        "BPE", {**_GPT2.special_tokens, **_named(pad="<|padding|>")}, _neox, ends_template
-    ),
-    "Qwen2": TokenizerClass("BPE", _named(eos=_END, unk=_END, pad=_END), _qwen),
+    "GPTNeoX": TokenizerClass("BPE", {**_GPT2.defaults, **_named(pad="<|padding|>")}, _neox, ends_template),
+    "Qwen2": TokenizerClass("BPE", _named(eos=_END, unk=_END, pad=_END), _qwen, resets_flags=True),
     "Llama": TokenizerClass("BPE", _named(bos="<s>", eos="</s>", unk="<unk>"), _llama),
     "Gemma": TokenizerClass(
         "BPE", _named(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>"), _gemma

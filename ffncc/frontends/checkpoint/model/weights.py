@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ffncc.frontends.checkpoint import Checkpoint
+from ffncc.frontends.checkpoint.family import HeadColumns
 from ffncc.frontends.checkpoint.quantized import Dequantizer
 from ffncc.frontends.spec.blueprint import placeholder, read_weight
 from ffncc.frontends.tensors import LazyTensor
@@ -12,7 +13,7 @@ from ffncc.support.errors import InputError, ShapeError
 
 
 class WeightReader:
-    """Gives weights the names of their roles, so that equal layers make equal graphs.
+    """A reader that names weights by their roles, so that equal layers make equal graphs.
 
     With `outline`, weights are zeros that take no memory, and no tensor is read or downloaded.
     """
@@ -57,7 +58,7 @@ class StackReader(WeightReader):
     """Reads one stack of layers, in the naming that it was saved in. `base` starts the base model's names."""
 
     def __init__(self, checkpoint: Checkpoint, side: str, outline: bool) -> None:
-        super().__init__(checkpoint.dequantizers[side], outline)
+        super().__init__(checkpoint.dequantizer(checkpoint.stacks[side]), outline)
         self.checkpoint = checkpoint
         self.depth = checkpoint.depth(checkpoint.stacks[side])
         if not self.depth:
@@ -94,6 +95,12 @@ class StackReader(WeightReader):
             scale=self.weight(f"{role}_scale", f"{module}.weight", width),
             bias=self.weight(f"{role}_bias", f"{module}.bias", width) if has_bias else None,
         )
+
+    def output_module(self, head: HeadColumns) -> str:
+        """The full name of a head's last module."""
+        if head.in_memory and f"{head.in_memory}.weight" in self.tensors.index:
+            return head.in_memory
+        return self.head_module(head.output)
 
     def head_module(self, name: str) -> str:
         """The full name of a head's module, which lies beside the base model unless it says otherwise."""
