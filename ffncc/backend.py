@@ -88,7 +88,7 @@ class DecodingKernel(ModelKernel, Protocol):
     def new_cache(self) -> KeyValueCache: ...
 
     def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache]) -> Array:
-        """Appends each text's tokens to its cache, and gives the logits after its last: (texts, vocabulary)."""
+        """Appends each text's tokens to its cache, and gives the logits after its last, as a row."""
 
 
 Schedule = Mapping[str, int]
@@ -116,6 +116,17 @@ class Tunable(Kernel, Protocol):
 
     def time(self, tokens: int) -> float:
         """Times one call in seconds, with weights that come from memory as in a real model."""
+
+
+@runtime_checkable
+class TunableModel(ModelKernel, Protocol):
+    """A model's kernel whose equal layers share one of `blocks`, which can each be tuned by itself."""
+
+    @property
+    def blocks(self) -> Sequence[Tunable]: ...
+
+    def relink(self) -> None:
+        """Takes up the blocks' present schedules."""
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,28 @@
 """Compiles a whole model: lowers its graphs, builds it, checks it against float64, and writes its report."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ffncc.backend import ModelKernel, find_backend
 from ffncc.compiler.check import Measurement, tolerance_for
 from ffncc.compiler.model_check import MODEL_TOLERANCE, ModelReference
+from ffncc.compiler.model_save import add_model, bundle_model
 from ffncc.ir import Graph
 from ffncc.ir.dead_tokens import drop_dead_tokens
 from ffncc.ir.model import Attend, Call, Model
 from ffncc.passes import SIMPLIFY, pipeline
 from ffncc.passes.driver import Pass, run_passes
 from ffncc.passes.quantize import precisions
+from ffncc.runtime.container import Writer
 from ffncc.runtime.model import CompiledModel
 from ffncc.runtime.model_probes import ModelProbes
 from ffncc.runtime.model_report import ModelReport
 from ffncc.support.errors import AccuracyError, needing_memory
 from ffncc.support.options import Options
+from ffncc.tuning import recall_model
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ class BuiltModel(CompiledModel):
         super().__init__(kernel, lowered.interface, report, options)
         self.probes = probes
 
+    @needing_memory("saving the model")
+    def save(self, path: str | os.PathLike[str], also: Sequence[str] = ()) -> None:
+        writer = Writer()
+        writer.write(path, add_model(writer, bundle_model(self, self.probes, also)))
+
 
 def model_options(settings: Mapping[str, Any]) -> Options:
     """Options from a user's keyword arguments, with a whole model's default tolerance."""
@@ -68,8 +77,10 @@ def lower_to_float32(model: Model, options: Options) -> LoweredModel:
 
 
 def build_kernel(lowered: Model, options: Options) -> ModelKernel:
-    """Builds an unchecked kernel."""
-    return find_backend(options.backend).build_model(lowered, options)
+    """Builds an unchecked kernel, with the schedules that earlier tuning found."""
+    kernel = find_backend(options.backend).build_model(lowered, options)
+    recall_model(kernel)
+    return kernel
 
 
 def interpret_model(lowered: Model) -> ModelKernel:

@@ -43,7 +43,7 @@ class ModelReference:
     def probes(self) -> ModelProbes:
         pieces = self.batch.pieces(_TOKENS_AT_ONCE)
         exact = [answers_of(self.model, piece)[:, :: self._stride].copy() for piece in pieces]
-        return ModelProbes(self.batch, np.concatenate(exact), self._stride)
+        return ModelProbes(self.batch, np.concatenate(exact), self._stride, self.model.decodes)
 
     @cached_property
     def allowance(self) -> float:

@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from ffncc.backend import Unpackable, find_backend
 from ffncc.compiler.repacking import Layout, copy_table
 from ffncc.ir import Graph
+from ffncc.ir.model import Model
 from ffncc.ir.packing import MatrixPlace, Places, pack_weights
 from ffncc.runtime.block import Build, CopyTable, repacked
 from ffncc.runtime.image import Image
@@ -33,10 +34,10 @@ class Shippable(Unpackable, Protocol):
 class CpuBackend(Protocol):
     """A backend that can build a kernel's code for other CPUs."""
 
-    def distinct_targets(self, graphs: Sequence[Graph], machine: str) -> list[Target]:
+    def distinct_targets(self, sources: Sequence[Graph | Model], machine: str) -> list[Target]:
         """The fewest targets that give every usual CPU of an architecture its best instructions."""
 
-    def without_weights(self, graph: Graph, options: Options) -> Shippable:
+    def without_weights(self, source: Graph | Model, options: Options) -> Shippable:
         """A kernel whose memory for weights has the right size, and is left empty."""
 
     def repack_image(self, machine: str) -> Image:
@@ -76,12 +77,12 @@ class Variants:
 
 
 def shipping_targets(
-    own: Target, graphs: Sequence[Graph], options: Options, also: Sequence[str]
+    own: Target, sources: Sequence[Graph | Model], options: Options, also: Sequence[str]
 ) -> list[Target]:
     """The targets to ship, best first: `own`, those in `also`, and by default all the usual ones."""
     wanted = [own, *(find_target(name.lower()) for name in ([also] if isinstance(also, str) else also))]
     if options.target == "native":
-        wanted += cpu_backend().distinct_targets(graphs, own.machine)
+        wanted += cpu_backend().distinct_targets(sources, own.machine)
     return [target for target in TARGETS.values() if target in wanted]
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ffncc.ir.graph import Graph
 from ffncc.ir.record import from_record, to_record
@@ -153,8 +153,9 @@ class Pool(Step):
     """One row for each text, from its tokens' rows.
 
     `root` is their sum over the square root of their count, and `weighted` their mean with each token's
-    position plus 1 as its weight. With `skips_prompt`, the prompt's tokens are left out, and with `padding_id`
-    so are tokens of that id at a text's end. If that leaves none, a sum is 0 and `first` or `last` is token 0.
+    position plus 1 as its weight. With `skips_prompt`, the prompt's tokens are left out, and with
+    `padding_id` so are tokens of that id at a text's end. If that leaves none, a sum is 0, and `first` or
+    `last` is token 0.
     """
 
     kind: Literal["first", "last", "mean", "max", "root", "weighted"]
@@ -240,8 +241,9 @@ class Model:
         model = self.with_graphs(
             lambda g: from_record(to_record(g), [empty[w] for w in g.all_weights], g.name)
         )
-        steps = (
-            dataclasses.replace(step, **{k: empty[v] for k, v in vars(step).items() if isinstance(v, Weight)})
-            for step in model.steps
-        )
-        return dataclasses.replace(self, steps=tuple(steps))
+
+        def emptied(step: Step) -> Step:
+            changes: dict[str, Any] = {k: empty[v] for k, v in vars(step).items() if isinstance(v, Weight)}
+            return dataclasses.replace(step, **changes)
+
+        return dataclasses.replace(self, steps=tuple(map(emptied, model.steps)))

@@ -80,9 +80,6 @@ class NativeCode:
         for name in ("loaded", "_entry", "_image"):
             vars(self).pop(name, None)
 
-    def __reduce__(self) -> NoReturn:
-        raise UnsupportedError("a compiled block cannot be pickled or copied; use f.save and load_compiled")
-
     @property
     def runs_here(self) -> bool:
         return self.build.target.runs_here
@@ -145,6 +142,9 @@ class NativeBlock(NativeCode):
         self._pack = struct.Struct(f"{len(self._widths)}P").pack
         self._piece = int(np.clip(_WORK_AT_ONCE // len(build.weights), *_TOKENS_AT_ONCE))
         super().__init__(build, threads)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a compiled block cannot be pickled or copied; use f.save and load_compiled")
 
     def run(self, ports: Sequence[int], tokens: int) -> None:
         """Runs on the addresses of contiguous float32 rows: the inputs, then outputs that overlap nothing."""

@@ -1,7 +1,8 @@
-"""Loads a saved block. This imports NumPy and nothing else from outside."""
+"""Loads a saved block or model. This imports NumPy and nothing else from outside."""
 
 import dataclasses
 import os
+from typing import Any
 
 import numpy as np
 
@@ -12,28 +13,41 @@ from ffncc.runtime.container import Header, Reader, reading
 from ffncc.runtime.image import Image
 from ffncc.runtime.memory import allocate, spilled
 from ffncc.runtime.migrations import Version1Block, migrated
+from ffncc.runtime.model import CompiledModel
+from ffncc.runtime.model_probes import ModelProbes
+from ffncc.runtime.model_report import ModelReport
+from ffncc.runtime.native_model import NativeModel, model_ports
 from ffncc.runtime.probes import stored_probes
 from ffncc.runtime.report import Report
 from ffncc.runtime.targets import TARGETS, find_target
 from ffncc.support.arrays import Ports
+from ffncc.support.batch import Batch
 from ffncc.support.errors import AccuracyError, InputError, UnsupportedError, needing_memory
+from ffncc.support.integers import ceil_div
+from ffncc.support.interface import Interface
 from ffncc.support.machine import default_threads
 from ffncc.support.options import Options
 
 
 @needing_memory("loading the saved block")
-def load_compiled(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
-    """The saved block, on its GPU or the best of its targets that this CPU runs, checked on stored probes.
+def load_compiled(path: str | os.PathLike[str], threads: int | None = None) -> Any:
+    """The saved block or model, on its GPU or this CPU's best target, checked on its stored probes.
 
     The file holds native code. Trust it as you would a library.
     """
     options = Options(threads=threads)
     with reading(path) as file:
+        if "interface" in file.header:
+            return open_model(file, options)
         return open_saved(file, block_header(file), options)
 
 
 def block_header(file: Reader) -> Header:
     """The header of a file that holds one block, in today's format."""
+    if "interface" in file.header:
+        raise InputError(
+            f"{file.path}: holds a whole model, and no single block; ffncc.load_compiled runs it"
+        )
     if "builds" not in file.header:
         raise InputError(f"{file.path}: holds no single block; is it a whole model's plan?")
     return migrated(file.header, file.version)
@@ -70,15 +84,43 @@ def open_saved(file: Reader, header: Header, options: Options) -> Compiled:
     return Compiled(kernel, ports, report, options)
 
 
+def open_model(file: Reader, options: Options) -> CompiledModel:
+    """Loads and checks a whole model. The result does not depend on the file."""
+    header = file.header
+    fields, stored = header["interface"], header["probes"]
+    if text := fields["text"]:
+        fields = fields | {"text": text | {"tokenizer": file.section(text["tokenizer"]).tobytes().decode()}}
+    interface, entry = Interface.from_dict(fields), best_build(file, header["builds"])
+    kernel = NativeModel(
+        read_build(file, entry, model_ports(interface)), options.threads or default_threads()
+    )
+    ids, types = (np.array(stored[name], np.int32) for name in ("ids", "types"))
+    batch = Batch(ids, types, np.array(stored["offsets"], np.int64))
+    exact = (
+        file.section(stored["exact"])
+        .view(np.float64)
+        .reshape(-1, ceil_div(interface.width, stored["stride"]))
+    )
+    error = ModelProbes(batch, exact, stored["stride"], stored["decodes"]).measure(kernel).error
+    if not error <= stored["allowed"]:
+        raise AccuracyError(
+            f"{file.path}: its {entry['target']} code is off by {error:.2e} on this CPU; do not use it"
+        )
+    report = ModelReport.from_dict(header["report"])
+    report = dataclasses.replace(report, target=entry["target"], schedule=kernel.describe(), error=error)
+    return CompiledModel(kernel, interface, report, dataclasses.replace(options, target=report.target))
+
+
 def best_build(file: Reader, builds: list[Header]) -> Header:
     """The header's entry for the best build that this CPU runs."""
     entries = {entry["target"]: entry for entry in builds}
     for name, target in TARGETS.items():
         if name in entries and target.runs_here:
             return entries[name]
+    source = "SOURCE --whole" if "interface" in file.header else file.path
     raise UnsupportedError(
         f"{file.path}: holds code for {', '.join(entries)}, which this CPU does not run; rebuild it with "
-        f"`ffncc compile {file.path} --target {find_target('native').name} -o NEW.ffn`"
+        f"`ffncc compile {source} --target {find_target('native').name} -o NEW.ffn`"
     )
 
 

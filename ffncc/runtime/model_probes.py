@@ -29,6 +29,7 @@ class ModelProbes:
     batch: Batch
     exact: Array
     stride: int = 1
+    decodes: bool = False  # whether the model can also go on from a cache
 
     def measure(self, kernel: ModelKernel) -> WorstAnswer:
         """Runs the kernel in each way that it can be run, and gives the worst of its answers."""
@@ -54,7 +55,7 @@ class ModelProbes:
     def _runs(self, kernel: ModelKernel) -> Iterator[WorstAnswer]:
         batch = self.batch
         yield self.worst(kernel(batch))
-        if not isinstance(kernel, DecodingKernel) or len(self.exact) != len(batch.ids):
+        if not (self.decodes and isinstance(kernel, DecodingKernel)):
             return
         # Each text as a prompt and then one step, which reads the cache.
         if texts := [rows for rows in batch.rows() if rows.stop - rows.start > 1]:

@@ -1,19 +1,35 @@
 """The kernel that runs a whole model's machine code, and a language model's cache of keys and values."""
 
+import dataclasses
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ffncc.runtime.abi import KEY_RUN, PAGE_KEYS, Flow, ModelPort, ModelSetting
-from ffncc.runtime.block import NativeCode, data_pointer
-from ffncc.runtime.memory import address_of, allocate
-from ffncc.support.arrays import FLOAT32, Array
+from ffncc.runtime.block import Build, NativeCode, data_pointer
+from ffncc.runtime.memory import address_of, allocate, spilled
+from ffncc.support.arrays import FLOAT32, Array, Ports
 from ffncc.support.batch import Batch
 from ffncc.support.errors import UnsupportedError
 from ffncc.support.integers import ceil_div
+from ffncc.support.interface import Interface
 
 _pack_ports = struct.Struct(f"{len(ModelPort)}q").pack
+
+
+def model_ports(interface: Interface) -> Ports:
+    """What a model's `Build` has in place of a block's ports. Only the answers' width is read."""
+    return Ports({"ids": 1}, (interface.width,))
+
+
+def _unpickled(build: Build, threads: int) -> "NativeModel":
+    hot = allocate(len(build.weights))
+    hot[:] = build.weights
+    return NativeModel(
+        dataclasses.replace(build, weights=hot, cold_weights=spilled(build.cold_weights)), threads
+    )
 
 
 class PagedCache:
@@ -38,6 +54,10 @@ class PagedCache:
 
 class NativeModel(NativeCode):
     """A kernel that runs a whole model's `Build` in this process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has this target's code. For CPUs of other kinds, each should load the saved file."""
+        return _unpickled, (self.build, self.threads)
 
     def __call__(self, batch: Batch) -> Array:
         texts = len(batch.offsets) - 1

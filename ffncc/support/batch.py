@@ -49,7 +49,7 @@ class Batch:
     @cached_property
     def positions(self) -> Array:
         """Each token's place in its own text."""
-        return np.arange(len(self.ids)) - np.repeat(self.offsets[:-1], self.lengths)
+        return np.asarray(np.arange(len(self.ids)) - np.repeat(self.offsets[:-1], self.lengths))
 
     def rows(self) -> list[slice]:
         """Each text's rows."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ffncc import cache
-from ffncc.backend import Schedule, Searchable, Tunable
+from ffncc.backend import Schedule, Searchable, Tunable, TunableModel
 from ffncc.support.errors import UnsupportedError
 from ffncc.tuning.result import RangeResult
 
@@ -41,6 +41,12 @@ def recall(kernel: Tunable) -> dict[int, Schedule]:
                     kernel.set_schedule(tokens, schedule)
                     applied[tokens] = schedule
     return applied
+
+
+def recall_model(kernel: object) -> None:
+    """Gives a whole model's kernel, if it can be tuned, the schedules that earlier tuning found."""
+    if isinstance(kernel, TunableModel) and any([recall(block) for block in kernel.blocks]):  # noqa: C419
+        kernel.relink()
 
 
 def nearest(kernel: Searchable) -> dict[int, Schedule]:

@@ -17,8 +17,8 @@ from ffncc.runtime.container import reading
 from ffncc.runtime.load import read_build
 from ffncc.runtime.targets import TARGETS, find_target
 from ffncc.support.options import Options
+from ffncc_backends.tvm.cpu.backend import distinct_targets
 from ffncc_backends.tvm.cpu.builder import repack_image
-from ffncc_backends.tvm.cpu.forms import distinct_targets
 from ffncc_backends.tvm.cpu.lower import lower
 from tests.backends.cpu.kernels import D_FF, D_MODEL, INT4, INT8, INT16, kernel_for, planned
 from tests.blocks import make_graph, make_inputs, two_ports, worst_error

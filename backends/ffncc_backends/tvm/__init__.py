@@ -46,16 +46,16 @@ def abilities(options: "Options") -> "Abilities":
     return _device(options).abilities(options)
 
 
-def distinct_targets(graphs: "Sequence[Graph]", machine: str) -> "list[Target]":
-    from ffncc_backends.tvm.cpu import forms
-
-    return forms.distinct_targets(graphs, machine)
-
-
-def without_weights(graph: "Graph", options: "Options") -> "Kernel":
+def distinct_targets(sources: "Sequence[Graph | Model]", machine: str) -> "list[Target]":
     from ffncc_backends.tvm.cpu import backend
 
-    return backend.build(graph, options, packs=False)
+    return backend.distinct_targets(sources, machine)
+
+
+def without_weights(source: "Graph | Model", options: "Options") -> "Kernel | ModelKernel":
+    from ffncc_backends.tvm.cpu import backend
+
+    return backend.without_weights(source, options)
 
 
 def repack_image(machine: str) -> "Image":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import ffncc.ir
 from ffncc.cache import cached_build, digest
@@ -17,8 +17,6 @@ from ffncc.runtime.targets import TARGETS, Target
 from ffncc.support.machine import allowed_threads, on_given_cores
 from ffncc_backends.tvm.cpu import worker
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
-
-Product = TypeVar("Product")
 
 
 @functools.cache
@@ -68,7 +66,7 @@ def build_image(request: worker.Request, identity: object, target: Target, label
     return Image.from_bytes(cached_build(key, f"{target.name} {label}", lambda: worker.ask(request, target)))
 
 
-def build_together(builds: Sequence[Callable[[], Product]]) -> list[Product]:
+def build_together(builds: Sequence[Callable[[], Any]]) -> list[Any]:
     if len(builds) < 2:
         return [build() for build in builds]
     with on_given_cores(), ThreadPoolExecutor(min(worker.MOST_WORKERS, allowed_threads())) as pool:

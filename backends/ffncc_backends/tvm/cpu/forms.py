@@ -4,14 +4,13 @@ The target and the plan fix the form, and the form fixes the result's bits. The 
 register tile, which changes no bit.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ffncc.backend import Abilities
-from ffncc.ir import Format, Graph, MatMul, Precision, Quantize
+from ffncc.ir import Format, MatMul, Precision, Quantize
 from ffncc.ir.numbers import NUMBERS, Bfloat16Pair, Float, Int8, Integer, NumberType, SubByteInteger
 from ffncc.runtime.abi import LINE
-from ffncc.runtime.targets import TARGETS, Target
+from ffncc.runtime.targets import Target
 from ffncc.support.errors import UnsupportedError
 
 _FLOAT32 = NUMBERS["float32"]
@@ -204,19 +203,6 @@ def choose_form(target: Target, matmul: MatMul) -> MatMulForm:
     if not form or any(format and format.group for format in (inputs, matmul.w.format)):
         raise UnsupportedError(f"{target.name} has no kernel for {Precision(inputs, matmul.w.format)}")
     return form
-
-
-def distinct_targets(graphs: Sequence[Graph], machine: str) -> list[Target]:
-    """Returns the fewest targets that give each usual CPU of `machine` its best instructions for `graphs`."""
-    exact = [graph.guard.exact for graph in graphs if graph.guard]
-    matmuls = [matmul for graph in (*graphs, *exact) for matmul in graph.matmuls]
-    # Of targets with the same code the last is kept, which has the fewest features.
-    by_code = {
-        (target.lanes, *(choose_form(target, matmul) for matmul in matmuls)): target
-        for target in TARGETS.values()
-        if target.machine == machine and target.features
-    }
-    return list(by_code.values())
 
 
 # Measured on Zen 3, in multiply-adds: the time to bring a byte from memory, for each lane of the target's

@@ -17,9 +17,8 @@ from ffncc.runtime.abi import LINE, WORD, BlockField, Flow, ModelSetting
 from ffncc.runtime.block import Build
 from ffncc.runtime.image import Image
 from ffncc.runtime.memory import allocate, spilled
-from ffncc.runtime.native_model import NativeModel
+from ffncc.runtime.native_model import NativeModel, model_ports
 from ffncc.runtime.targets import Target
-from ffncc.support.arrays import Ports
 from ffncc.support.integers import round_up
 from ffncc_backends.tvm.cpu import model_program as p
 from ffncc_backends.tvm.cpu.builder import build_together, code_record, step_image
@@ -81,7 +80,7 @@ class CpuModel(NativeModel):
             )
             block.use(dataclasses.replace(block.build, weights=own[0], cold_weights=own[1]))
         self._schedule = dict(_DEFAULT_SCHEDULE)
-        ports = Ports({"ids": 1}, (model.interface.width,))
+        ports = model_ports(model.interface)
         super().__init__(
             self._linked(Build(target, self._driver, ports, hot, cold, p.JOB_BYTES, 0, (), {})), threads
         )

@@ -209,7 +209,10 @@ class _Softmax:
         self.weights = let(buffer - origin * (head.layout.form.operand.bits // 8))
         self.low, self.high = self.operands.visible(self.row)
         self.start, self.stop = let(self.low & -KEY_RUN), let(padded(self.high, KEY_RUN))
-        self.page_of = lambda key: pages + div(key, PAGE_KEYS) * page_stride
+        self.pages, self.page_stride = pages, page_stride
+
+    def page_of(self, key: Expr) -> Expr:
+        return self.pages + div(key, PAGE_KEYS) * self.page_stride
 
     def run(self, block_stop: Expr, factors: Expr) -> None:
         v, numbers = self.v, self.numbers
