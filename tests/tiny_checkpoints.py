@@ -225,6 +225,8 @@ def write_checkpoint(
     config = transformers.AutoConfig.for_model(case.partition(":")[0], **settings)
     model = _randomize(getattr(transformers, _MAKERS[head]).from_config(config), seed)
     model.to(dtype).save_pretrained(folder, **save or {})
+    if kind in ("Roberta", "XLMRoberta", "MPNet"):  # Their first two positions are never a token's.
+        words.model_max_length = config.max_position_embeddings - 2
     if tokenizer:
         words.save_pretrained(folder)
     return folder
