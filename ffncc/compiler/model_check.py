@@ -6,6 +6,7 @@ import numpy as np
 
 from ffncc.backend import ModelKernel
 from ffncc.compiler.check import CANCELLATION_FACTOR, Measurement
+from ffncc.ir import Route
 from ffncc.ir.model import Model
 from ffncc.ir.model_reference import answers_of
 from ffncc.runtime.model_probes import ModelProbes
@@ -19,9 +20,9 @@ _MOST_COLUMNS = 4096  # of an answer that are kept
 _TOKENS_AT_ONCE = 256  # Bounds the memory for float64 values.
 
 
-def probe_batch(interface: Interface) -> Batch:
+def probe_batch(interface: Interface, seed: int = 0) -> Batch:
     """A few seeded texts of random ids, among them the first and the last of the vocabulary."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     lengths = [min(length, interface.max_length) for length in _PROBE_LENGTHS]
     ids = [rng.integers(interface.vocabulary, size=length).tolist() for length in lengths]
     ids[0][len(ids[0]) // 2], ids[2][len(ids[2]) // 2] = 0, interface.vocabulary - 1
@@ -37,6 +38,8 @@ class ModelReference:
         self.model = model
         self.batch = probe_batch(model.interface) if batch is None else batch
         self.label = f"{len(self.batch)} {label} text{'s' * (len(self.batch) != 1)}"
+        nodes = (node for graph in model.graphs for node in graph.nodes)
+        self._may_redraw = batch is None and any(isinstance(node, Route) for node in nodes)
         self._stride = -(-model.interface.width // _MOST_COLUMNS)
 
     @cached_property
@@ -57,4 +60,9 @@ class ModelReference:
         """Measures a kernel. The result's `token` is the number of the worst text."""
         error, text = self.probes.measure(kernel)
         excused = tolerance < error and error <= self.allowance
-        return Measurement(error, text, error <= tolerance or excused, int(excused))
+        if error <= tolerance or excused or not self._may_redraw:
+            return Measurement(error, text, error <= tolerance or excused, int(excused))
+        # Two experts may tie for a probe token, and rounding then picks one. A fault shows on others too.
+        self.batch, self._may_redraw = probe_batch(self.model.interface, seed=1), False
+        del self.probes, self.allowance
+        return self.check(kernel, tolerance)

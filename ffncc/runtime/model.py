@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 _FLOPS_AT_ONCE = 4e10
 # Fewer tokens would wait for the weights, and more would only hold memory.
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 32768
+# One thread tokenizes faster than fewer than this many compute, and more would only interrupt those.
+_MANY_THREADS = 8
+_LEAST_NORM = 1e-12  # that an embedding is divided by, as in PyTorch
 # The method that takes each kind of model's text.
 VERBS = {
     "embedder": "encode",
@@ -89,7 +92,7 @@ class CompiledModel:
     def tokens(self, text: str | tuple[str, str]) -> list[str]:
         """The tokens of a text or a pair, after the cut: one for each row of a tagger's answer."""
         tokenizer = self._text_tokenizer()
-        ids = tokenizer.batch([text], range(1), tokenizer.chosen_prompt(None, None), False).ids
+        ids = tokenizer.single(text, tokenizer.chosen_prompt(None, None)).ids
         return [str(tokenizer.cutting.id_to_token(each)) for each in ids.tolist()]
 
     def encode(
@@ -176,33 +179,31 @@ class CompiledModel:
     ) -> Any:
         """The answer for each text or pair, cut to `width` and then perhaps scaled to length 1."""
         tokenizer, interface = self._text_tokenizer(), self.interface
-
-        def tokenize(piece: range, in_parallel: bool = False) -> Batch:
-            return tokenizer.batch(texts, piece, prompt, in_parallel)
-
-        def compute(batch: Batch) -> Any:
-            rows = self._text_rows(batch)
-            if width is not None:
-                rows = rows[:, :width].copy()
-            if normalizes:
-                rows /= np.maximum(np.sqrt(np.vecdot(rows, rows)), 1e-12)[:, None]
-            return [rows[text] for text in batch.rows()] if interface.answers_tokens else rows
-
-        if len(texts) <= 1:
-            return compute(tokenize(range(len(texts))))
+        if len(texts) == 1:
+            return self._finished(tokenizer.single(texts[0], prompt), width, normalizes)
         pieces = text_pieces(texts, self._tokens_at_once, tokenizer.settings.max_tokens)
-        if len(pieces) == 1:
-            return compute(tokenize(pieces[0], self._threads > 1))
+        if len(pieces) <= 1:
+            batch = tokenizer.batch(texts, range(len(texts)), prompt, self._threads > 1)
+            return self._finished(batch, width, normalizes)
         shape = len(texts), min(width or interface.width, interface.width)
         answers: Any = [None] * len(texts) if interface.answers_tokens else np.empty(shape, np.float32)
+        tokenize = partial(tokenizer.batch, texts, prompt=prompt, in_parallel=self._threads >= _MANY_THREADS)
         with (
             progress_bar("Running the model", len(texts), shows_progress) as show,
             closing(prepared_ahead(tokenize, pieces)) as batches,
         ):
             for piece, batch in zip(pieces, batches, strict=True):
-                answers[piece.start : piece.stop] = compute(batch)
+                answers[piece.start : piece.stop] = self._finished(batch, width, normalizes)
                 show(piece.stop, f"{piece.stop:,} of {len(texts):,} texts")
         return answers
+
+    def _finished(self, batch: Batch, width: int | None, normalizes: bool) -> Any:
+        rows = self._text_rows(batch)
+        if width is not None:
+            rows = rows[:, :width].copy()
+        if normalizes:
+            rows /= np.maximum(np.sqrt(np.vecdot(rows, rows)), _LEAST_NORM)[:, None]
+        return [rows[text] for text in batch.rows()] if self.interface.answers_tokens else rows
 
     def _text_rows(self, batch: Batch) -> Array:
         """Like `_rows`, but a text may have no tokens. Its embedding is then zero."""

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ffncc.runtime.ids import checked_batch
 from ffncc.support.batch import Batch
 from ffncc.support.errors import InputError, UnsupportedError
@@ -83,6 +85,26 @@ class TextTokenizer:
         types = [each.type_ids for each in encodings] if self.settings.uses_types else None
         return checked_batch(
             self._interface, ids, types, self._prompt_tokens(prompt) if prompt else 0, fewest=0
+        )
+
+    def single(self, item: Any, prompt: str) -> Batch:
+        """`batch` for one text or pair. It runs on cold caches before each query, so it does little."""
+        interface = self._interface
+        try:
+            encoding = self.cutting.encode_batch_fast([self._prepared(item, prompt, 0)])[0]
+        except TypeError:
+            return self.batch([item], range(1), prompt, False)
+        ids, types = encoding.ids, encoding.type_ids if self.settings.uses_types else None
+        count = len(ids)
+        if not (0 < count <= interface.max_length and max(ids) < interface.vocabulary) or (
+            types and max(types) >= interface.token_types
+        ):
+            return self.batch([item], range(1), prompt, False)
+        return Batch(
+            np.array(ids, np.int32),
+            np.array(types or [0] * count, np.int32),
+            np.array([0, count], np.int64),
+            self._prompt_tokens(prompt) if prompt else 0,
         )
 
     def _prompt_tokens(self, prompt: str) -> int:

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 import ffncc
+from ffncc.compiler.model_check import ModelReference
 from ffncc.ir import model_reference
 from ffncc.ir.model import Attend
 from ffncc_backends import numpy as numpy_backend
@@ -49,6 +50,18 @@ def test_a_wrong_cache_fails_the_check(checkpoint, monkeypatch):
     monkeypatch.setattr(numpy_backend, "attend", attend_to_new_tokens)
     result = ffncc.verify(ffncc.load_model(checkpoint("gpt2", "language model")), backend="numpy")
     assert "the cache" in result.results[0].cause
+
+
+@pytest.mark.parametrize(
+    ("case", "wrong_runs", "ok"), [("mixtral", 1, True), ("mixtral", 2, False), ("llama", 1, False)]
+)
+def test_only_a_mixture_gets_a_second_set_of_probes(checkpoint, case, wrong_runs, ok):
+    model = ffncc.load_model(checkpoint(case, "language model"))
+    faults = iter([1.1] * wrong_runs + [1])
+    result = ModelReference(model).check(
+        lambda batch: model_reference.answers_of(model, batch) * next(faults), 1e-4
+    )
+    assert result.ok == ok
 
 
 def test_a_compiled_model_is_judged_against_its_checkpoint(tmp_path):

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -85,21 +86,30 @@ class MemorySession(Session):
 
     def __init__(self, lowered: Lowered, options: Options) -> None:
         super().__init__(lowered, options)
-        self._lent = {}
+        self._arrays = {}
         for name, piece in lowered.pieces.items():
             lowered.keep_apart(name, "memory", 0)
-            array = np.ascontiguousarray(piece.array)
-            bits = array.view(f"u{array.itemsize}")  # The runtime does not know NumPy's bfloat16.
-            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-            self._lent[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind)
+            self._arrays[name] = np.ascontiguousarray(piece.array)
         self._model = lowered.to_bytes()
         self._start()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_session", "_lent")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
     def _start(self) -> None:
+        lent = {}
+        for name, array in self._arrays.items():
+            bits = array.view(f"u{array.itemsize}")  # The runtime does not know NumPy's bfloat16.
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            lent[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind)
         settings = self._settings()
-        settings.add_external_initializers(list(self._lent), list(self._lent.values()))
+        settings.add_external_initializers(list(lent), list(lent.values()))
         self._open(self._model, settings)
-        self._process = os.getpid()
+        self._lent, self._process = lent, os.getpid()  # The session reads `lent` for as long as it lives.
 
     def run(self, feed: dict[str, Array]) -> list[Array]:
         if self._process != os.getpid():

@@ -10,6 +10,7 @@ from ffncc.support.arrays import Array
 from ffncc.support.errors import AccuracyError
 
 _GROUPS = 1024  # of logits, whose maxima bound the kth largest
+_FLOOR_STEP = 32  # Top-p sorts only the weights above a floor, which falls by this until they are enough.
 _BLOCK = 256  # weights that a draw sums at once, since a running sum takes one at a time
 
 
@@ -72,14 +73,15 @@ def _top_k(logits: Array, k: int) -> Array:
 
 def _least_in_top_p(weights: Array, top_p: float) -> float:
     """The smallest of the fewest weights that make up the share `top_p`. The largest weight is 1."""
-    total = float(weights.sum())
-    # The weights below the second floor cannot add up to the rest; the first is enough at most steps.
-    for floor in (1e-3, 0.5 * (1 - top_p) * total / len(weights)):
-        largest = np.sort(weights[weights >= floor])[::-1]
-        place = largest.cumsum(dtype=np.float64).searchsorted(top_p * total)
-        if place < len(largest):
-            return float(largest[place])
-    return float(largest[-1])
+    total, floor = float(weights.sum()), 1.0
+    lowest = 0.5 * (1 - top_p) * total / len(weights)  # Those below it cannot add up to the rest.
+    while True:
+        floor /= _FLOOR_STEP
+        largest = weights.compress(weights >= floor)
+        if floor <= lowest or largest.sum(dtype=np.float64) >= top_p * total:
+            largest = np.sort(largest)[::-1]
+            place = int(largest.cumsum(dtype=np.float64).searchsorted(top_p * total))
+            return float(largest[min(place, len(largest) - 1)])
 
 
 def _draw(weights: Array, uniform: float) -> int:
