@@ -15,10 +15,11 @@ from tests.blocks import worst_error
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HUB_PAGES = ["whole-models.md", "generation.md"]  # Their programs download models.
 
 
-def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def code_blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
@@ -28,10 +29,16 @@ def checkout(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("checkout")
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
-def test_a_pages_python_runs(page):
+@pytest.mark.parametrize(
+    ("page", "language"),
+    [
+        *(pytest.param(page, "python", id=page.name) for page in PAGES if code_blocks(page)),
+        *(pytest.param(ROOT / "docs" / name, "py", id=name, marks=pytest.mark.hub) for name in HUB_PAGES),
+    ],
+)
+def test_a_pages_python_runs(page, language):
     names = {"__name__": "__main__"}
-    for block in code_blocks(page):
+    for block in code_blocks(page, language):
         exec(compile(block, page.name, "exec"), names)
 
 

@@ -71,10 +71,13 @@ def test_greedy_ids_are_those_of_transformers_across_a_windows_edge(checkpoint, 
     assert compiled(case, LM).generate(prompts, max_new_tokens=12) == expected
 
 
-def test_a_kernel_without_a_cache_gives_the_same_ids(f):
-    plain, prompts = with_kernel(f, f.kernel.__call__), tiny.random_ids((2, 9))
+@pytest.mark.parametrize("backend", ["tvm", "onnx"])
+def test_each_backend_gives_the_ids_of_transformers_when_a_prompt_grows(checkpoint, compiled, backend):
+    f, prompts = compiled("mistral", LM, backend), tiny.random_ids((2, 19))
     for _ in range(2):
-        assert plain.generate(prompts, max_new_tokens=5) == f.generate(prompts, max_new_tokens=5)
+        expected = [their_ids(checkpoint("mistral", LM), ids, max_new_tokens=7) for ids in prompts]
+        assert f.generate(prompts, max_new_tokens=7) == expected
+        prompts = [[*ids, *new, 9] for ids, new in zip(prompts, expected, strict=True)]
 
 
 def test_the_penalty_and_the_end_token_work_as_in_transformers(checkpoint, f):

@@ -29,6 +29,15 @@ def test_texts_pairs_and_ids_are_judged(checkpoint, texts, named, label):
     assert "worst text" in str(result)
 
 
+def test_every_backend_is_judged(checkpoint):
+    result = ffncc.verify(ffncc.load_model(checkpoint("mistral", "language model")), tiny.TEXTS)
+    assert [(each.backend, each.ok) for each in result.results] == [
+        ("numpy", True),
+        ("onnx", True),
+        ("tvm", True),
+    ]
+
+
 def test_a_failure_names_the_first_step_that_is_wrong(checkpoint, monkeypatch):
     model = ffncc.load_model(checkpoint("bert", "base"))
     culprit = [step for step in model.steps if isinstance(step, Attend)][1]
