@@ -23,6 +23,7 @@ class Verdict(NamedTuple):
 
     error: float
     ok: bool | None = None
+    figures: Mapping[str, float] = {}  # of a whole model's answers, by name
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Timings:
     def to_dict(self) -> dict[str, Any]:
         times = {"median_seconds": self.seconds(), "best_seconds": self.seconds(best=True)}
         counts = {"passes": len(self.passes), "round_seconds": list(map(median, self.turns))}
-        return {**times, **counts, **self.verdict._asdict(), **self.facts}
+        error, ok, figures = self.verdict
+        return {**times, **counts, "error": error, "ok": ok, **figures, **self.facts}
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Cell:
     entries: Mapping[str, Timings]
     failures: Mapping[str, str]
     roof: Roofline | None = None
+    workload: str | None = None  # of a whole model
 
     def named(self, role: Role) -> list[str]:
         return [name for name in self.entries if self.roles[name] == role]
@@ -96,6 +99,8 @@ class Cell:
             "ratio": self.ratio(),
             "best_ratio": self.ratio(best=True),
         }
+        if self.workload:
+            data["workload"] = self.workload
         if roof := self.roof:
             data |= {"roof": dataclasses.asdict(roof), "bound": roof.bound}
             data["share_of_limit"] = roof.least_seconds / self.ours.seconds()
@@ -117,8 +122,6 @@ class RaceResults:
 
     cells: Sequence[Cell]
     settings: Mapping[str, Any]
-    timed: str = "one layer"
-    reference: str = "float64"
     about: Callable[[Cell], dict[str, str]] = lambda cell: {}  # more columns, to go beside the errors
 
     def summary(self, name: str | None = None, best: bool = False) -> dict[str, float] | None:
@@ -128,7 +131,7 @@ class RaceResults:
         return {"geometric_mean": geometric_mean(ratios), "minimum": min(ratios), "cells": len(ratios)}
 
     def to_dict(self) -> dict[str, Any]:
-        data = {**self.settings, "roles": self.cells[0].roles, "versions": self._versions}
+        data = {**self.settings, "roles": self.cells[0].roles, "versions": self.versions}
         data["cells"] = [cell.to_dict() for cell in self.cells]
         for key, best in (("ratio", False), ("best_ratio", True)):
             data[key] = self.summary(best=best)
@@ -141,8 +144,8 @@ class RaceResults:
             bounded = low < high and len(entry.turns) >= _LEAST_ROUNDS
             return f"{middle:.2f}" + f" ({low:.2f}–{high:.2f})" * bounded
 
-        title = f"The worst token's error against {self.reference}"
-        versions = ", ".join(f"{name} {version}" for name, version in self._versions.items())
+        title = "The worst token's error against float64"
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         errors = self.rows(lambda _, entry: f"{entry.verdict.error:.1e}", self.about)
         tables = [Table.of(title, errors, [f"Versions: {versions}."])]
         if self._names("rival", "shown"):
@@ -170,7 +173,7 @@ class RaceResults:
         return [name for name, role in self.cells[0].roles.items() if role in roles and name in present]
 
     @property
-    def _versions(self) -> dict[str, str]:
+    def versions(self) -> dict[str, str]:
         return {name: e.facts["version"] for cell in self.cells for name, e in cell.entries.items()}
 
     def _times(self, best: bool) -> Table:
@@ -184,7 +187,7 @@ class RaceResults:
             if (of := self.summary(name, best))
         ]
         settings = "".join(f"; {name}: {value}" for name, value in self.settings.items())
-        title = f"{'Best pass' if best else 'Median time'} for {self.timed}{settings}"
+        title = f"{'Best pass' if best else 'Median time'} for one layer{settings}"
         rows = self.rows(lambda _, entry: format_seconds(entry.seconds(best)), partial(_comparison, best))
         return Table.of(title, rows, notes if best else notes + self.failures())
 

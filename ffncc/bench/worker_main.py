@@ -1,14 +1,12 @@
 """The inside of a `Worker`: it answers pickled requests from the process that started it."""
 
 import gc
-import mmap
 import os
 import pickle
 import textwrap
 import time
 from collections.abc import Callable
 from operator import methodcaller
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -40,10 +38,6 @@ def time_passes(
         before, now = now, clock()
         times.append(now - before)
     return times[1:] or times
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def reason_for(error: Exception) -> str:

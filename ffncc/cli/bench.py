@@ -19,7 +19,9 @@ def _list_option(name: str, text: str) -> Any:
 
 
 def command(
-    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="The block to race.")] = None,
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="[SOURCE]...", help="The block to race; or models.")
+    ] = None,
     layer: shared.Layer = None,
     stack: shared.Stack = None,
     revision: shared.Revision = None,
@@ -33,10 +35,23 @@ def command(
         str | None, typer.Option("--study", help="threads, overhead, experts, memory or compile.")
     ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Race whole models, not blocks.")] = False,
+    workloads: Annotated[
+        str | None, _list_option("--workloads", "With --whole: such as query,passages, or generate,prompt.")
+    ] = None,
+    prepared: Annotated[
+        Path | None,
+        typer.Option("--prepared", metavar="DIR", help="With --whole: keep the peers' models here."),
+    ] = None,
+    llama_cpp: Annotated[
+        list[Path] | None,
+        typer.Option("--llama-cpp", metavar="DIR", help="With --whole: a build to race. May be repeated."),
+    ] = None,
     baseline: Annotated[
         Path | None, typer.Option("--baseline", metavar="DIR", help="Also race the ffncc in this checkout.")
     ] = None,
-    rounds: Annotated[int, typer.Option("--rounds", min=1, help="Turns for each contender in a cell.")] = 5,
+    rounds: Annotated[
+        int | None, typer.Option("--rounds", min=1, help="Turns in a cell. Default: 5; with --whole, 3.")
+    ] = None,
     stack_mb: Annotated[
         int | None,
         typer.Option("--stack-mb", min=0, help="Weights to cycle through. Default: past the cache."),
@@ -49,7 +64,7 @@ def command(
     sample: shared.Sample = None,
     gelu: shared.Gelu = "auto",
     chart: Annotated[
-        Path | None, typer.Option("--chart", metavar="FILE", help="Draw the roofline as SVG.")
+        Path | None, typer.Option("--chart", metavar="FILE", help="Draw the results as SVG.")
     ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write the JSON here.")] = None,
@@ -57,12 +72,13 @@ def command(
 ) -> None:
     """Race ffncc against the other runtimes that are installed."""
     from ffncc.bench import blocks
-    from ffncc.bench import whole as models
     from ffncc.bench.chart import of_cells
     from ffncc.bench.contenders import lineup
     from ffncc.bench.stack import default_stack_bytes
     from ffncc.bench.studies import STUDIES, StudyRequest
     from ffncc.bench.suite import SUITE, TOKENS, BlockSource, shape_block
+    from ffncc.bench.whole import races
+    from ffncc.bench.whole.job import Job
     from ffncc.support.machine import allowed_threads
 
     settings: dict[str, Any] = {
@@ -76,8 +92,19 @@ def command(
         raise InputError(
             "target is 'cuda', but these are CPU runtimes; see `python -m ffncc.bench.gpu_suite DIR`"
         )
+    source, others = (sources[0], sources[1:]) if sources else (None, [])
+    for_whole = {
+        "a second SOURCE": others,
+        "--workloads": workloads,
+        "--prepared": prepared,
+        "--llama-cpp": llama_cpp,
+    }
+    for name in (name for name, value in for_whole.items() if value and not whole):
+        raise InputError(f"{name} goes with --whole")
+    _refuse_together({"a second SOURCE": others, "--revision": revision})
     _refuse_together({"SOURCE": source, "--suite or --shapes": suite or shapes})
-    _refuse_together({"--study": study, "--whole": whole, "--chart": chart})
+    _refuse_together({"--study": study, "--whole": whole})
+    _refuse_together({"--study": study, "--chart": chart})
     _refuse_together({"--study": study, "--peers": peers})
     _refuse_together({f"--study {study}": study in ("memory", "compile"), "--baseline": baseline})
     _refuse_together({"--whole": whole, "--suite or --shapes": suite or shapes})
@@ -91,8 +118,8 @@ def command(
     if sample:
         settings["sample"] = shared.read_arrays(sample)
     for path in filter(None, (chart, output)):
-        if source and path.exists():
-            shared.protect_source(source, revision)
+        for each in sources if sources and path.exists() else ():
+            shared.protect_source(each, revision)
         Output(path).check()
     counts = _token_counts(tokens)
     names = None if peers is None else [name for name in _items(peers.lower()) if name != "none"]
@@ -100,12 +127,13 @@ def command(
     if source:
         chosen = [BlockSource(source, source, {"layer": layer, "stack": stack, "revision": revision})]
     stack_bytes = default_stack_bytes() if stack_mb is None else stack_mb << 20
-    method = blocks.Method(threads or allowed_threads(), stack_bytes, rounds)
+    method = blocks.Method(threads or allowed_threads(), stack_bytes, rounds or (3 if whole else 5))
     checkout = _checkout(baseline) if baseline else None
 
     if whole:
-        sources = [source] if source else models.DEFAULT_MODELS
-        found = models.race(sources, counts, settings, names, checkout, method.threads, rounds)
+        wanted = _items((workloads or "").lower())
+        job = Job(settings, method.threads, method.rounds, wanted, counts, names, checkout, llama_cpp or ())
+        found = races.race(sources or races.DEFAULT_MODELS, revision, prepared, job)
     elif study:
         if study not in STUDIES:
             raise InputError(f"study is {study!r}; set it to one of: {', '.join(STUDIES)}")
@@ -123,8 +151,9 @@ def command(
     if output:
         write_json(output, found.data)
     if chart:
+        drawn = races.chart(found.cells, job) if whole else of_cells(found.cells)
         with atomic_write(chart) as file:
-            file.write(of_cells(found.cells).encode())
+            file.write(drawn.encode())
     for cell in found.cells:
         cell.require_accuracy()
 

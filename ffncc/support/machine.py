@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -119,6 +120,12 @@ def identity() -> list[str]:
     keys = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
     first = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
     return [*(line for line in first.splitlines() if line.startswith(keys)), str(l2_bytes())]
+
+
+def cpu_name() -> str:
+    """The CPU as its maker names it, to go beside a measurement."""
+    named = (line.partition(":")[2].strip() for line in identity() if line.startswith("model name"))
+    return next(named, platform.machine())
 
 
 @functools.cache

@@ -87,7 +87,7 @@ class GpuBlock:
                 for turn in range(max(map(len, choices.values()), default=1)):
                     schedule = {knob: values[turn % len(values)] for knob, values in choices.items()}
                     program.set_schedule(tokens, schedule)
-                    error, is_right = self._judge(dtype, program, tokens)
+                    error, is_right, _ = self._judge(dtype, program, tokens)
                     if not is_right:
                         raise AccuracyError(
                             f"{dtype} has an error of {error:.2e} on {tokens} tokens with {schedule}"

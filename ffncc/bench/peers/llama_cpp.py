@@ -1,122 +1,123 @@
-"""llama.cpp as a peer in generation. It needs `llama-quantize` on the PATH, and its libraries beside that."""
+"""llama.cpp and its forks, through their own programs: their libraries differ from build to build."""
 
-import ctypes
-import shutil
+import json
+import re
+import struct
 import subprocess
-import tempfile
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
-import torch
-import transformers
 
-from ffncc.bench.stack import Setup
-from ffncc.bench.whole import Workload
 from ffncc.ir import Array
-from ffncc.support.errors import UnsupportedError
+from ffncc.support.errors import Error, InputError, UnsupportedError
 
-_POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
+Flags = Mapping[str, int]
 
-
-class _Defaults(ctypes.Structure):
-    """An opaque buffer for a model's or a context's default settings, which go back unchanged."""
-
-    _fields_ = (("words", ctypes.c_uint64 * 128),)
-
-
-class _Batch(ctypes.Structure):
-    _fields_ = (("count", _INT), ("arrays", _POINTER * 6))
+_PROGRAMS = ("llama-bench", "llama-perplexity", "llama-quantize")
+# The switches that are tried where a build has them, each with its likelier value: flash attention,
+# repacking the weights at load, and one matrix for q, k and v.
+_SWITCHES = {"-fa": 1, "-rtr": 1, "-mqkv": 0}
+_LOG_RANGE, _LOG_STEPS = 24, 65535  # of a row in llama-perplexity's file of log-probabilities
 
 
-# Each function's result, and then its arguments.
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "llama_backend_init": (None,),
-    "llama_model_default_params": (_Defaults,),
-    "llama_context_default_params": (_Defaults,),
-    "llama_model_load_from_file": (_POINTER, ctypes.c_char_p, _Defaults),
-    "llama_init_from_model": (_POINTER, _POINTER, _Defaults),
-    "llama_set_n_threads": (None, _POINTER, _INT, _INT),
-    "llama_get_memory": (_POINTER, _POINTER),
-    "llama_memory_seq_rm": (ctypes.c_bool, _POINTER, _INT, _INT, _INT),
-    "llama_batch_get_one": (_Batch, _POINTER, _INT),
-    "llama_decode": (_INT, _POINTER, _Batch),
-    "llama_get_logits_ith": (ctypes.POINTER(ctypes.c_float), _POINTER, _INT),
-}
+class LlamaBuild:
+    """One build, by the folder of its programs or one that holds that as `bin` or `build/bin`."""
 
+    def __init__(self, path: Path, threads: int) -> None:
+        self.threads, root = threads, path.expanduser().resolve()
+        folders = (root.parent,) if root.is_file() else (root, root / "bin", root / "build" / "bin")
+        whole = (folder for folder in folders if all((folder / name).is_file() for name in _PROGRAMS))
+        if not (folder := next(whole, None)):
+            raise InputError(f"{path}: give --llama-cpp a folder that has {', '.join(_PROGRAMS)}")
+        self.folder: Path = folder
+        self.version = str(folder)
 
-class LlamaCpp:
-    """Generates with llama.cpp in Q8_0, from token ids and with no sampler.
+    def _run(self, program: str, *arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
+        command = [str(self.folder / program), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+        if check and done.returncode:
+            last_words = done.stderr.strip().rpartition("\n")[2]
+            raise Error(f"{program} ended with status {done.returncode}. {last_words}")
+        return done
 
-    Its prompt is read only once, outside the time, since some builds do that through a slow BLAS.
-    """
+    @cached_property
+    def _options(self) -> set[str]:
+        return set(re.findall(r"^\s+(-\w+)", self._run("llama-bench", "--help", check=False).stdout, re.M))
 
-    def __init__(self, workload: Workload, setup: Setup) -> None:
-        if not (program := shutil.which("llama-quantize")):
-            raise UnsupportedError("llama-quantize is not on the PATH; conda-forge's llama.cpp has it")
-        self.library = library = _library(Path(program).resolve().parent)
-        model = transformers.AutoModelForCausalLM.from_pretrained(workload.source, dtype=torch.float32)
-        self.count, self.vocabulary = workload.tokens, model.config.vocab_size
-        with tempfile.TemporaryDirectory() as folder:
-            exact, rounded = Path(folder, "f32.gguf"), Path(folder, "q8_0.gguf")
-            _write_gguf(model, exact)
-            subprocess.run([program, exact, rounded, "Q8_0"], check=True, capture_output=True)
-            loaded = library.llama_model_load_from_file(bytes(rounded), library.llama_model_default_params())
-        self.context = loaded and library.llama_init_from_model(
-            loaded, library.llama_context_default_params()
+    @property
+    def likeliest_flags(self) -> Flags:
+        return {name: value for name, value in _SWITCHES.items() if name in self._options}
+
+    def quantize(self, exact: Path, path: Path) -> None:
+        self._run("llama-quantize", exact, path, "Q8_0", self.threads)
+
+    def time(self, model: Path, flags: Flags, prompt: int, count: int, passes: int) -> list[float]:
+        """Each pass's seconds for a token: of `count` generated after the prompt, or if 0 of the prompt."""
+        if not count:
+            test = ["-p", prompt, "-n", 0]
+        elif "-d" in self._options:
+            test = ["-p", 0, "-n", count, "-d", prompt]
+        else:
+            test = ["-p", 0, "-n", 0, "-gp", f"{prompt},{count}"]
+        switches = [word for flag in flags.items() for word in flag]
+        done = self._run(
+            "llama-bench", "-m", model, "-t", self.threads, "-r", passes, "-o", "json", *test, *switches
         )
-        if not self.context:
-            raise UnsupportedError("llama.cpp cannot load this model")
-        library.llama_set_n_threads(self.context, setup.threads, setup.threads)
+        # Some builds print other lines around and within the JSON.
+        if not (samples := re.search(r'"samples_ns":\s*(\[.*?\])', done.stdout, re.S)):
+            raise Error("llama-bench printed no times")
+        return [ns / 1e9 / (count or prompt) for ns in json.loads(samples[1])]
 
-    def _keep(self, tokens: int) -> None:
-        self.library.llama_memory_seq_rm(self.library.llama_get_memory(self.context), 0, tokens, -1)
-
-    def _logits(self, ids: Any) -> Array:
-        """Feeds more tokens, and gives the next one's logits in the library's own array."""
-        tokens = np.array(ids, np.int32, ndmin=1)
-        batch = self.library.llama_batch_get_one(tokens.ctypes.data, len(tokens))
-        if self.library.llama_decode(self.context, batch):
-            raise UnsupportedError("llama.cpp failed to decode")
-        return np.ctypeslib.as_array(self.library.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
-
-    def run(self) -> Array:
-        self._keep(len(self.prompt) - 1)
-        made = [self._logits(self.prompt[-1]).argmax()]
-        while len(made) < self.count:
-            made.append(self._logits(made[-1]).argmax())
-        return np.array(made)
-
-    def logits_for(self, ids: Array) -> Array:
-        self._keep(0)
-        logits = np.stack([self._logits(token).copy() for token in ids[0]])
-        self._read_prompt()
-        return logits
-
-    def _read_prompt(self) -> None:
-        self._keep(0)
-        self._logits(self.prompt)
-
-    def warm_up(self, feeds: dict[str, Array]) -> tuple[Array, dict[str, Any]]:
-        self.prompt = feeds["input_ids"][0]
-        self._read_prompt()
-        return self.run(), {"version": "Q8_0"}
+    def divergence(self, model: Path, flags: Flags, base: Path, length: int) -> tuple[float, float]:
+        """The mean KL and the top-1 agreement with a `write_base` file, a token at a time."""
+        switches = [name for name, value in flags.items() if value and name != "-fa"]
+        switches += ["-fa", "on" if flags["-fa"] else "off"] if "-fa" in flags else []
+        sizes = ["-c", length, "-b", length, "-ub", 1, "-t", self.threads]
+        switches.append("--no-warmup")  # It would need a tokenizer's special tokens.
+        done = self._run(
+            "llama-perplexity",
+            "-m",
+            model,
+            "--kl-divergence-base",
+            base,
+            "--kl-divergence",
+            *sizes,
+            *switches,
+        )
+        kl, top1 = (
+            re.search(rf"{label}:\s+(-?[\d.]+)", done.stdout + done.stderr)
+            for label in (r"Mean\s+KLD", "Same top p")
+        )
+        if not kl or not top1:
+            raise Error("llama-perplexity printed no KL")
+        return float(kl[1]), float(top1[1]) / 100
 
 
-def _library(programs: Path) -> ctypes.CDLL:
-    places = (folder / "libllama.so" for folder in (programs, programs.parent / "lib"))
-    if not (path := next(filter(Path.exists, places), None)):
-        raise UnsupportedError(f"there is no libllama.so beside {programs}")
-    library = ctypes.CDLL(str(path))
-    for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    library.llama_backend_init()
-    return library
+def judged_positions(length: int) -> slice:
+    """The tokens of a sequence after which llama-perplexity compares predictions."""
+    return slice(length // 2, length - 1)
 
 
-def _write_gguf(model: Any, path: Path) -> None:
+def write_base(ids: Array, logits: Array, path: Path) -> None:
+    """Writes llama-perplexity's file of texts and their right predictions, at `judged_positions`."""
+    (sequences, length), words = ids.shape, logits.shape[-1]
+    with path.open("wb") as file:
+        file.write(b"_logits_" + struct.pack("3i", length, words, sequences) + ids.astype(np.int32).tobytes())
+        for row in logits.reshape(-1, words):
+            shifted = row.astype(np.float64) - row.max()
+            least = max(shifted.min(), -_LOG_RANGE)
+            steps = np.rint((1 - shifted.clip(least) / least) * _LOG_STEPS).astype(np.uint16)
+            file.write(struct.pack("2f", -least / _LOG_STEPS, least - np.log(np.exp(shifted).sum())))
+            file.write(np.pad(steps, (0, words % 2)).tobytes())
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """Writes a transformers model in float32, with no tokenizer."""
+    import gguf
+
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise UnsupportedError("only a LLaMA with plain rotary embeddings is converted for it")

@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 
 from ffncc.bench.peers.onnx_model import exported
+from ffncc.bench.peers.saturation import int8_saturates
 from ffncc.bench.stack import Layer, Setup, Stack
 from ffncc.ir import Array, Graph
-from ffncc.runtime.targets import host_features
 from ffncc.support.ort import ort
 
 _NBITS_BLOCK = 32
@@ -68,11 +68,6 @@ def optimize(model: Path, path: Path, family: str, heads: int, width: int) -> No
 
     optimized = optimize_model(str(model), family if family in MODEL_TYPES else "bert", heads, width)
     optimized.save_model_to_file(str(path))
-
-
-def int8_saturates() -> bool:
-    """Whether int8 sums can saturate: without VNNI, x86 kernels add product pairs in 16 bits."""
-    return "avx2" in host_features() and not {"avxvnni", "avx512vnni"} & host_features()
 
 
 def quantize_int8(model: onnx.ModelProto | Path, path: Path) -> None:

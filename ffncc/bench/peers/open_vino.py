@@ -3,8 +3,8 @@
 # ruff: noqa: E402
 import sys
 
-# Importing its model converter sends a usage report. OpenVINO does without it when the import fails.
-sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+# OpenVINO and NNCF send usage reports through this package, and do without it when its import fails.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 import functools
 from pathlib import Path
@@ -15,11 +15,22 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ffncc.bench.peers.onnx_model import exported
+from ffncc.bench.peers.saturation import int8_saturates
 from ffncc.bench.stack import Layer, Setup, Stack
 from ffncc.ir import BFLOAT16, Array, Graph
 from ffncc.support.errors import UnsupportedError
 
 _core = functools.cache(ov.Core)
+
+
+def has_bfloat16() -> bool:
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def precision_hint(form: str) -> str:
+    if form == "bfloat16" and not has_bfloat16():
+        raise UnsupportedError("OpenVINO has no bfloat16 arithmetic on this instruction set")
+    return "bf16" if form == "bfloat16" else "f32"
 
 
 def compile_model(model: Any, threads: int, precision: str = "f32") -> Any:
@@ -41,11 +52,7 @@ class OpenVinoStack(Stack):
 
     def __init__(self, graph: Graph, setup: Setup) -> None:
         super().__init__(graph, setup)
-        if setup.form == "bfloat16" and "BF16" not in _core().get_property(
-            "CPU", "OPTIMIZATION_CAPABILITIES"
-        ):
-            raise UnsupportedError("OpenVINO has no bfloat16 arithmetic on this instruction set")
-        precision = "bf16" if setup.form == "bfloat16" else "f32"
+        precision = precision_hint(setup.form)
         self.d_out = graph.d_out
         self.requests = [
             compile_model(
@@ -69,10 +76,34 @@ class OpenVinoStack(Stack):
 
 
 def fixed_to(path: Path, inputs: dict[str, Array]) -> Any:
-    """An ONNX file's model, for the shapes of those inputs alone."""
+    """A file's model, for the shapes of those inputs alone."""
     model = _core().read_model(path)
     model.reshape({name: list(array.shape) for name, array in inputs.items()})
     return model
+
+
+def convert(module: Any, example: dict[str, Any], open_axes: int, path: Path) -> None:
+    """Saves a PyTorch module in float32. Its inputs are `example`'s, with their first axes left open."""
+    shapes = [[-1] * open_axes + list(tensor.shape[open_axes:]) for tensor in example.values()]
+    model = ov.convert_model(module, example_input=tuple(example.values()), input=shapes)
+    for port, name in zip(model.inputs, example, strict=True):
+        port.get_tensor().set_names({name})
+    ov.save_model(model, path, compress_to_fp16=False)
+
+
+def quantize_int8(model: Path, calibration: list[dict[str, Array]], path: Path) -> None:
+    """NNCF's static quantization for transformers, with its fix for overflow only where sums saturate."""
+    import nncf
+
+    fix = {} if int8_saturates() else {"overflow_fix": nncf.OverflowFix.DISABLE}
+    quantized = nncf.quantize(
+        _core().read_model(model),
+        nncf.Dataset(calibration),
+        model_type=nncf.ModelType.TRANSFORMER,
+        subset_size=len(calibration),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(**fix),
+    )
+    ov.save_model(quantized, path, compress_to_fp16=False)
 
 
 def _layer(request: Any) -> Layer:

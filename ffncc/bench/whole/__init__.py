@@ -1,0 +1,1 @@
+"""The races of whole models: texts to answers, and generation."""
