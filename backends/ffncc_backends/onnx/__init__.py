@@ -9,8 +9,8 @@ from ffncc.ir.precision import BYTES
 from ffncc.support.errors import InputError
 from ffncc.support.options import Options
 from ffncc_backends.onnx.lower import lower
-from ffncc_backends.onnx.lower_model import lower_model
 from ffncc_backends.onnx.runtime import FileSession, MemorySession, OnnxKernel, OnnxModelKernel
+from ffncc_backends.onnx.steps import lower_model
 from ffncc_backends.onnx.storage import data_files as data_files
 
 SIGNATURE = rb"\A\x08.\x12\x05ffncc"  # The IR version, and then the producer's name.

@@ -16,8 +16,8 @@ from ffncc.support.machine import after_fork, allowed_threads, on_given_cores
 from ffncc.support.options import Options
 from ffncc.support.ort import ort
 from ffncc_backends.onnx.lower import Lowered
-from ffncc_backends.onnx.lower_model import IDS, MASK, PROMPT, TYPES
 from ffncc_backends.onnx.residency import kept_out_of_memory
+from ffncc_backends.onnx.steps import IDS, MASK, PROMPT, TYPES
 from ffncc_backends.onnx.storage import data_files, write_model
 
 _FATAL = 4  # A lesser fault is also raised, and would be told twice.
