@@ -20,6 +20,10 @@ def command(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model and its library.")],
     tolerance: a.Tolerance = DEFAULT_TOLERANCE,
+    quality: a.Quality = None,
+    min_cosine: a.MinCosine = None,
+    max_logit_error: a.MaxLogitError = None,
+    max_kl: a.MaxKl = None,
     sample: Annotated[
         Path | None, typer.Option("--sample", help="Real inputs to plan on: an .npz, by the model's names.")
     ] = None,
@@ -27,7 +31,7 @@ def command(
     tokenizer: Annotated[
         str | None,
         typer.Option(
-            "--tokenizer", help="For --text: a tokenizer.json, its folder or a hub id. Default: the model's."
+            "--tokenizer", help="For texts: a tokenizer.json, its folder or a hub id. Default: the model's."
         ),
     ] = None,
     also: a.Also = None,
@@ -42,21 +46,37 @@ def command(
 ) -> None:
     """Write a faster ONNX model, and the library that ONNX Runtime needs to run it."""
     from ffncc.frontends import source_kind
-    from ffncc.hosts.text import TextFile, open_tokenizer
+    from ffncc.hosts.text import TextSample, open_tokenizer
     from ffncc.onnxruntime import write_accelerated
 
     if text and sample:
         raise InputError("give --sample or --text, and not both")
-    if tokenizer and not text:
-        raise InputError("--tokenizer goes with --text")
+    limits = {
+        "quality": quality,
+        "min_cosine": min_cosine,
+        "max_logit_error": max_logit_error,
+        "max_kl": max_kl,
+    }
+    takes_texts = text or (not sample and Options.parse(limits).limit_name)
+    if tokenizer and not takes_texts:
+        raise InputError("--tokenizer goes with --text, or with a limit such as --quality")
     on_hub = not os.path.lexists(model) and source_kind(model) == "hub"
     path, commit = _downloaded(model) if on_hub else (find_onnx_file(model), None)
     given: Any = a.read_arrays(sample)
-    if text:
+    if takes_texts:
         source = tokenizer or (model if on_hub else _tokenizer_beside(path))
-        given = TextFile(text, open_tokenizer(source, commit if source == model else None))
+        opened = open_tokenizer(source, commit if source == model else None)
+        given = TextSample.from_file(text, opened) if text else opened
     settings = {"target": target, "threads": threads, "tune": tune, "gelu": gelu, "tokens": tokens}
-    report, paths = write_accelerated(path, output, also or (), tolerance=tolerance, sample=given, **settings)
+    report, paths = write_accelerated(
+        path,
+        output,
+        also or (),
+        tolerance=tolerance,
+        sample=given,
+        **limits,
+        **settings,
+    )
     if json:
         a.print_json({**dataclasses.asdict(report), "files": list(map(str, paths))})
     else:
@@ -78,10 +98,10 @@ def _downloaded(repo: str) -> tuple[Path, str | None]:
 
 
 def _tokenizer_beside(model: AnyPath) -> str:
-    from ffncc.hosts.text import TOKENIZER_FILE
+    from ffncc.hosts.text import TOKENIZER_FILE, tokenizer_beside
 
-    # A model from the hub lies in a folder of its own beside its tokenizer.
-    beside = (folder / TOKENIZER_FILE for folder in Path(model).expanduser().absolute().parents[:2])
-    if not (found := next(filter(Path.is_file, beside), None)):
-        raise InputError(f"--text: there is no {TOKENIZER_FILE} beside {model}; name one with --tokenizer")
+    if not (found := tokenizer_beside(model)):
+        raise InputError(
+            f"there is no {TOKENIZER_FILE} beside {model} to read texts with; name one with --tokenizer"
+        )
     return str(found)

@@ -43,6 +43,14 @@ Tune = Annotated[float, typer.Option("--tune", metavar="SECONDS", help="Search f
 _TOLERANCE = typer.Option("--tolerance", help="The worst token's relative error to accept.")
 Tolerance = Annotated[float, _TOLERANCE]
 OptionalTolerance = Annotated[float | None, _TOLERANCE]
+Quality = Annotated[str | None, typer.Option("--quality", help="A whole model's accuracy: high or fast.")]
+MinCosine = Annotated[
+    float | None, typer.Option("--min-cosine", help="An embedder's least cosine with the exact embedding.")
+]
+MaxLogitError = Annotated[
+    float | None, typer.Option("--max-logit-error", help="The most that a classifier's logit may move.")
+]
+MaxKl = Annotated[float | None, typer.Option("--max-kl", help="A language model's mean KL divergence.")]
 Sample = Annotated[
     Path | None,
     typer.Option("--sample", help="Real inputs to plan on: an .npy, or an .npz with x and residual."),

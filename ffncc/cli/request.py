@@ -40,6 +40,10 @@ class Request:
     threads: a.Threads = None
     tune: a.Tune = 0
     tolerance: a.OptionalTolerance = None
+    quality: a.Quality = None
+    min_cosine: a.MinCosine = None
+    max_logit_error: a.MaxLogitError = None
+    max_kl: a.MaxKl = None
     sample: a.Sample = None
     text: a.Text = None
     gelu: a.Gelu = Options.gelu
@@ -128,7 +132,7 @@ class Request:
         if self.text is None or self.whole:
             return None
         from ffncc.frontends import source_kind
-        from ffncc.hosts.text import LONGEST, TextFile, open_tokenizer
+        from ffncc.hosts.text import LONGEST, TextSample, open_tokenizer
 
         if self.sample:
             raise InputError("give --sample or --text, and not both")
@@ -136,10 +140,10 @@ class Request:
             raise InputError(
                 f"--text needs a whole model, by its hub id or folder; {self.source} takes --sample"
             )
-        text = TextFile(self.text, open_tokenizer(self.source, self.commit))
+        text = TextSample.from_file(self.text, open_tokenizer(self.source, self.commit))
         _ = self.graph  # A wrong layer should not have to wait for the whole model.
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
-        return text.batches(positions - _RESERVED_POSITIONS if positions > 0 else LONGEST)[0]
+        return text.batch(positions - _RESERVED_POSITIONS if positions > 0 else LONGEST)
 
     def changed(self, kind: type[Any]) -> dict[str, Any]:
         """Those of the dataclass `kind`'s fields that the user set to something other than the default."""

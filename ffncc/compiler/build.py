@@ -196,6 +196,6 @@ def _report(graph: Graph, planned: Plan, kernel: Kernel, options: Options, resul
         ir_before=str(graph),
         ir_after=str(planned.graph),
         trials=planned.trials,
-        redone=next(t.redone for t in planned.trials if t.chosen) if planned.graph.guard else None,
+        redone=next((t.redone for t in planned.trials if t.chosen), None) if planned.graph.guard else None,
         notes=notes,
     )

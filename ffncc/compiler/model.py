@@ -1,28 +1,37 @@
 """Compiles a whole model: lowers its graphs, builds it, checks it against float64, and writes its report."""
 
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ffncc.backend import ModelKernel, find_backend
+from ffncc.compiler.budget.model import PlannableModel, limit_for, split_sample
+from ffncc.compiler.budget.search import spend
 from ffncc.compiler.check import Measurement, tolerance_for
-from ffncc.compiler.model_check import MODEL_TOLERANCE, ModelReference
+from ffncc.compiler.model_check import ModelReference
 from ffncc.compiler.model_save import add_model, bundle_model
 from ffncc.ir import Graph
 from ffncc.ir.dead_tokens import drop_dead_tokens
-from ffncc.ir.model import Attend, Call, Model
+from ffncc.ir.model import Attend, Call, Lookup, Model
 from ffncc.passes import SIMPLIFY, pipeline
 from ffncc.passes.driver import Pass, run_passes
-from ffncc.passes.quantize import precisions
+from ffncc.passes.quantize import precision_of, precisions
 from ffncc.runtime.container import Writer
 from ffncc.runtime.model import CompiledModel
 from ffncc.runtime.model_probes import ModelProbes
 from ffncc.runtime.model_report import ModelReport
 from ffncc.support.errors import AccuracyError, needing_memory
-from ffncc.support.options import Options
+from ffncc.support.options import MODEL_TOLERANCE, Options
+from ffncc.support.progress import progress_bar
 from ffncc.tuning import recall_model
+
+# Probes test the code, and wrong code is off by about 1. They are random ids, on which two runs of one plan
+# whose roundings fall differently can have very different errors.
+_PROBE_SLACK, _LEAST_PROBE_TOLERANCE = 4, 0.2
 
 
 @dataclass(frozen=True)
@@ -108,17 +117,84 @@ def check_kernel(
 
 def compile_model(model: Model, settings: Mapping[str, Any]) -> BuiltModel:
     options = model_options(settings)
-    return build_checked_model(model, options, lambda lowered: build_kernel(lowered, options))
+    return build_checked_model(model, options)
 
 
 @needing_memory("compiling the model")
-def build_checked_model(model: Model, options: Options, build: Callable[[Model], ModelKernel]) -> BuiltModel:
-    """Lowers the model, has `build` make its kernel, and checks that."""
-    lowered, reference = lower_to_float32(model, options), ModelReference(model)
-    kernel = build(lowered.model)
+def build_checked_model(
+    model: Model, options: Options, build: Callable[[Model], ModelKernel] | None = None
+) -> BuiltModel:
+    """Plans and lowers the model, builds its kernel, with `build` if that is given, and checks it."""
+    reference = ModelReference(model)
+    if _is_planned(model, options):
+        return _build_planned(reference, options, build)
+    lowered = lower_to_float32(model, options)
+    kernel = build(lowered.model) if build else build_kernel(lowered.model, options)
     result = check_kernel(reference, lowered.model, kernel, options)
     report = model_report(reference, lowered, kernel, options, result)
     return BuiltModel(kernel, lowered.model, reference.probes, report, options)
+
+
+def _is_planned(model: Model, options: Options) -> bool:
+    """A tolerance alone needs inputs to be judged on, so without a sample or a tokenizer nothing rounds."""
+    has_inputs = options.sample is not None or model.interface.text is not None
+    return options.limit_name is not None or (options.tolerance > MODEL_TOLERANCE and has_inputs)
+
+
+def exact_kernel(reference: ModelReference, simplified: LoweredModel, options: Options) -> ModelKernel:
+    """The checked float32 kernel for this machine, whose answers a limit is measured against."""
+    options = Options(options.backend, threads=options.threads, tolerance=MODEL_TOLERANCE)
+    lowered = simplified.after(pipeline()).model
+    check_kernel(reference, lowered, kernel := build_kernel(lowered, options), options)
+    return kernel
+
+
+def _build_planned(
+    reference: ModelReference, options: Options, build: Callable[[Model], ModelKernel] | None
+) -> BuiltModel:
+    model = reference.model
+    limit, sample = limit_for(model.interface, options), split_sample(model, options.sample)
+    simplified, abilities = simplify_model(model), find_backend(options.backend).abilities(options)
+    # Every CPU computes the same integers, so a plan for another one is measured on this one.
+    here = dataclasses.replace(options, target="native", remote=None)
+    with progress_bar("Compiling in float32", 1) as show:
+        show(0, "")
+        exact = exact_kernel(reference, simplified, options)
+    plannable = PlannableModel(
+        simplified.model,
+        sample.calibration,
+        limit,
+        options,
+        abilities,
+        exact,
+        partial(build_kernel, options=here),
+    )
+    spent = spend(plannable, sample, limit)
+    del plannable, exact  # They hold more memory than the result does.
+    lowered, kernel = (
+        LoweredModel(spent.built.model, simplified.changes + spent.built.changes),
+        spent.built.kernel,
+    )
+    if build or (options.target, options.remote) != (here.target, here.remote):
+        kernel = build(lowered.model) if build else build_kernel(lowered.model, options)
+    result, tolerance = _check_planned(reference, lowered.model, kernel, bool(spent.choices))
+    report = model_report(reference, lowered, kernel, options, result)
+    report = dataclasses.replace(report, tolerance=tolerance, promise=spent.promise)
+    return BuiltModel(kernel, lowered.model, reference.probes, report, options)
+
+
+def _check_planned(
+    reference: ModelReference, lowered: Model, kernel: ModelKernel, rounds: bool
+) -> tuple[Measurement, float]:
+    """Checks on the probes that a kernel carries out its plan. Also gives the error that it was allowed."""
+    own = reference.probes.measure(interpreted := interpret_model(lowered)).error
+    tolerance = max(tolerance_for(_PROBE_SLACK * own), _LEAST_PROBE_TOLERANCE if rounds else MODEL_TOLERANCE)
+    if not (result := reference.check(kernel if kernel.runs_here else interpreted, tolerance)).ok:
+        raise AccuracyError(
+            f"{lowered.name}: the kernel has an error of {result.error:.2e} on text {result.token} of "
+            f"{reference.label}, where its plan has {own:.2e} in NumPy"
+        )
+    return result, tolerance
 
 
 def model_report(
@@ -139,7 +215,22 @@ def model_report(
             f"this machine cannot run the kernel, so it checks itself at its first load; in NumPy, its plan "
             f"has an error of {result.error:.2e} on {reference.label}"
         )
-    calls = [s for s in built.steps if isinstance(s, Call) and not built.types[s.outputs[0]].per_text]
+    matmuls = [
+        (precision_of(matmul), matmul.flops_per_token)
+        for step in built.steps
+        if isinstance(step, Call) and not built.types[step.outputs[0]].per_text
+        for matmul in step.graph.matmuls
+    ]
+    flops = sum(own for _, own in matmuls)
+    in_bytes = sum(own for p, own in matmuls if all(f and f.number.bits <= 8 for f in (p.inputs, p.weights)))
+    narrowed = [
+        f"attention in {s.precision}"
+        for s in built.steps
+        if isinstance(s, Attend) and s.precision != "float32"
+    ]
+    narrowed += [
+        f"table in {s.table.format}" for s in built.steps if isinstance(s, Lookup) and s.table.format
+    ]
     return ModelReport(
         name=written.name,
         task=written.interface.task,
@@ -147,7 +238,7 @@ def model_report(
         target=options.target,
         parameters=written.parameters,
         weight_bytes=sum(weight.nbytes for weight in built.weights),
-        flops_per_token=sum(call.graph.flops_per_token for call in calls),
+        flops_per_token=flops,
         passes=dict(lowered.changes),
         precisions=dict(Counter(kind for graph in built.graphs for kind in precisions(graph).values())),
         schedule=kernel.describe(),
@@ -157,6 +248,8 @@ def model_report(
         ir_before=str(written),
         ir_after=str(built),
         notes=notes,
+        eight_bit_share=in_bytes / max(flops, 1),
+        narrowed=dict(Counter(narrowed)),
     )
 
 

@@ -1,6 +1,7 @@
 """The accuracy contract of a whole model in float32: how far its answers are from float64's."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +10,14 @@ from ffncc.compiler.check import CANCELLATION_FACTOR, Measurement
 from ffncc.ir import Route
 from ffncc.ir.model import Model
 from ffncc.ir.model_reference import answers_of
+from ffncc.runtime.ids import as_list, checked_batch, id_lists
 from ffncc.runtime.model_probes import ModelProbes
+from ffncc.runtime.tokenizer import TextTokenizer
 from ffncc.support.arrays import Array
 from ffncc.support.batch import Batch
+from ffncc.support.errors import InputError
 from ffncc.support.interface import Interface
 
-MODEL_TOLERANCE = 1e-4  # float32 rounding over all of a model's layers
 _PROBE_LENGTHS = (19, 1, 6, 3)  # They leave edge tiles, and are short because float64 is slow.
 _MOST_COLUMNS = 4096  # of an answer that are kept
 _TOKENS_AT_ONCE = 256  # Bounds the memory for float64 values.
@@ -29,6 +32,26 @@ def probe_batch(interface: Interface, seed: int = 0) -> Batch:
     return Batch.of(
         ids, [np.sort(rng.integers(max(1, interface.token_types), size=n)).tolist() for n in lengths]
     )
+
+
+def batch_of(model: Model, texts: Any, types: Any = None, name: str = "x") -> Batch:
+    """The tokens of a user's texts, pairs or lists of ids. Texts that have none are left out."""
+    interface = model.interface
+    items = [texts] if isinstance(texts, str) else as_list(name, texts, "texts, pairs or lists of ids")
+    first = items[0] if items else 0
+    if not (
+        isinstance(first, str) or (isinstance(first, list | tuple) and first and isinstance(first[0], str))
+    ):
+        lists = id_lists(name, items)[0]
+        return checked_batch(interface, lists, None if types is None else id_lists("token_types", types)[0])
+    if types is not None:
+        raise InputError("token_types: goes with ids; a pair of texts gets its own")
+    if interface.text is None:
+        raise InputError(f"{model.name}: its checkpoint has no tokenizer; give it token ids")
+    tokenizer = TextTokenizer(interface, interface.text)
+    return tokenizer.batch(
+        items, range(len(items)), tokenizer.chosen_prompt(None, None), True
+    ).without_empty()
 
 
 class ModelReference:

@@ -7,13 +7,10 @@ from typing import Any
 
 from ffncc.backend import backend_names
 from ffncc.compiler.model import build_kernel, interpret_model, lower_to_float32, model_options
-from ffncc.compiler.model_check import ModelReference
+from ffncc.compiler.model_check import ModelReference, batch_of
 from ffncc.compiler.verdicts import BackendResult, Verification
 from ffncc.ir.model import Model
-from ffncc.runtime.ids import as_list, checked_batch, id_lists
 from ffncc.runtime.model import CompiledModel
-from ffncc.runtime.tokenizer import TextTokenizer
-from ffncc.support.batch import Batch
 from ffncc.support.errors import InputError, UnsupportedError, needing_memory
 from ffncc.support.interface import Task
 from ffncc.support.options import Options
@@ -80,26 +77,6 @@ def _reference(model: Model, texts: Any, types: Any) -> ModelReference:
     if not len(batch.ids):
         raise InputError("x: has no tokens, so there is nothing to verify")
     return ModelReference(model, batch, "given")
-
-
-def batch_of(model: Model, texts: Any, types: Any = None) -> Batch:
-    """The tokens of a user's texts, pairs or lists of ids. Texts that have none are left out."""
-    interface = model.interface
-    items = [texts] if isinstance(texts, str) else as_list("x", texts, "texts, pairs or lists of ids")
-    first = items[0] if items else 0
-    if not (
-        isinstance(first, str) or (isinstance(first, list | tuple) and first and isinstance(first[0], str))
-    ):
-        lists = id_lists("x", items)[0]
-        return checked_batch(interface, lists, None if types is None else id_lists("token_types", types)[0])
-    if types is not None:
-        raise InputError("token_types: goes with ids; a pair of texts gets its own")
-    if interface.text is None:
-        raise InputError(f"{model.name}: its checkpoint has no tokenizer; give it token ids")
-    tokenizer = TextTokenizer(interface, interface.text)
-    return tokenizer.batch(
-        items, range(len(items)), tokenizer.chosen_prompt(None, None), True
-    ).without_empty()
 
 
 def _first_to_diverge(reference: ModelReference, lowered: Model, options: Options) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ffncc.hosts.quality import NARROW, Results
+from ffncc.compiler.budget.quality import NARROW, Results
 from ffncc.ir import Array
 
 _MASK_NAMES = ("attention_mask", "input_mask")  # Other masks may mark the padding and not the tokens.
 _LEAST_VOCABULARY = 256  # Logits of fewer words are taken for a classifier's.
-_MOST_LOGITS = 512  # tokens of one call, since each has a whole vocabulary
+_STATES = ("last_hidden_state", "token_embeddings")  # as exporters name an encoder's output
+_MOST_LOGITS = 2048  # tokens of one call, since each has a whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Outputs:
         self._embeddings: list[Array] = []
         self._means: list[Array] = []
         self._pooled: list[Array] = []
+        self._scores: list[Array] = []
+        self._is_encoder = False
 
     @property
     def has_floats(self) -> bool:
@@ -64,6 +67,7 @@ class Outputs:
         self._states.append(_real_rows(states, padding))
         if pool and states.ndim == 3:
             self._means.append(_mean(states, padding))
+            self._is_encoder = True
 
     def add_logits(self, logits: Array, padding: Padding | None) -> None:
         """Takes a language model's logits. The same rows are kept in every run."""
@@ -94,20 +98,30 @@ class Outputs:
             self._rows[name, y.shape[-1]].append(self._logits[-1])
         else:
             self._rows[name, y.shape[-1]].append(_real_rows(y, padding))
+            if name.endswith(("logits", "scores")):
+                self._scores.append(self._rows[name, y.shape[-1]][-1])
             if is_embedding:
                 (self._embeddings if "embed" in name else self._pooled).append(y)
             is_first = not self._states and next(iter(self._rows))[0] == name
             if is_first and y.ndim == 3 and y.shape[-1] >= NARROW:
                 self._means.append(_mean(y, padding))
+                self._is_encoder = name in _STATES
 
     def results(self, name: str) -> Results:
         """`name` describes the outputs, for the report. Labels count only in a model that gives no floats."""
         rows = [np.concatenate(calls) for calls in self._rows.values()]
         embeddings = self._embeddings or self._means or self._pooled
+        answers = {
+            "max_kl": self._logits,
+            "max_logit_error": self._scores,
+            "min_cosine": self._embeddings or self._is_encoder,
+        }
+        suited = next((limit for limit, found in answers.items() if found), None)
+        states, later, labels = rows, [], [] if rows else self._labels
         if self._states:
             name = "the final hidden states" + f" and {name}" * bool(rows)
-            return Results(name, self._states, self._logits, embeddings, rows)
-        return Results(name, rows, self._logits, embeddings, labels=() if rows else self._labels)
+            states, later, labels = self._states, rows, []
+        return Results(name, states, self._logits, embeddings, later, labels, self._scores, suited)
 
 
 def _real_rows(y: Array, padding: Padding | None) -> Array:

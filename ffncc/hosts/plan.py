@@ -3,6 +3,7 @@
 A host keeps its plan in the attribute `ffncc_plan` of the model or session that it returns.
 """
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ import numpy as np
 import xxhash
 
 from ffncc.cache import digest
+from ffncc.compiler.budget.quality import Quality
 from ffncc.compiler.built import Built
 from ffncc.hosts.budget import Outcome
-from ffncc.hosts.quality import Quality
 from ffncc.hosts.report import ModelReport, Replaced, form_of, why_float32
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Array, Graph, Weight
@@ -25,6 +26,7 @@ from ffncc.runtime.container import Header, Reader, Writer, reading
 from ffncc.runtime.load import open_saved
 from ffncc.runtime.migrations import migrated
 from ffncc.support.errors import InputError, needing_memory
+from ffncc.support.limits import Promise
 from ffncc.support.options import Options
 from ffncc.support.version import __version__
 
@@ -50,6 +52,7 @@ class ModelPlan:
     weights: Fingerprints
     tolerance: float
     quality: Quality
+    promise: Promise | None
 
     @classmethod
     def of(cls, outcome: Outcome, weights: Fingerprints, options: Options) -> "ModelPlan":
@@ -57,12 +60,12 @@ class ModelPlan:
             part.graph.name: Entry(
                 block,
                 _graph_digest(part.graph),
-                why_float32(block.report, options, outcome.limits.get(part)),
+                why_float32(block.report, options, outcome.reasons.get(part)),
             )
             for part, block in outcome.blocks.items()
         }
         assert len(entries) == len(outcome.blocks)
-        return cls(entries, weights, options.tolerance, outcome.quality)
+        return cls(entries, weights, options.tolerance, outcome.quality, outcome.promise)
 
     def replaced(self, name: str, kind: str, graph: Graph, narrow: str | None = None) -> Replaced:
         """The report's line for `graph`, which is the part of that name or a piece of it."""
@@ -72,7 +75,9 @@ class ModelPlan:
         )
 
     def report(self, replaced: dict[str, Replaced], left: dict[str, str]) -> ModelReport:
-        return ModelReport(**vars(self.quality), replaced=replaced, left=left, tolerance=self.tolerance)
+        return ModelReport(
+            **vars(self.quality), replaced=replaced, left=left, tolerance=self.tolerance, promise=self.promise
+        )
 
     def __deepcopy__(self, memo: object) -> "ModelPlan":
         return self  # Kernels never change.
@@ -107,6 +112,7 @@ def save_plan(model: object, path: str | os.PathLike[str], also: Sequence[str] =
         kept = kernel.targets if isinstance(kernel, _SavedKernel) else []
         parts[name] = vars(entry) | {"block": entry.block.add_to(writer, [*kept, *added])}
     facts = {"weights": plan.weights, "tolerance": plan.tolerance, "quality": vars(plan.quality)}
+    facts["promise"] = plan.promise and dataclasses.asdict(plan.promise)
     writer.write(path, {"written_by": __version__, "parts": parts, **facts})
 
 
@@ -146,7 +152,8 @@ def read_plan(
             if (block.options.target == "cuda") != (part.options.target == "cuda"):
                 raise InputError(f"{path}: its kernel for {name} is for another device; plan this model anew")
             entries[name] = Entry(**saved | {"block": block})
-        return ModelPlan(entries, weights, float(header["tolerance"]), Quality(**header["quality"]))
+        promise = Promise.from_dict(header["promise"]) if header.get("promise") else None
+        return ModelPlan(entries, weights, float(header["tolerance"]), Quality(**header["quality"]), promise)
 
 
 def _opened(file: Reader, header: Header, threads: int | None) -> Built:

@@ -6,10 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ffncc.backend import find_backend
-from ffncc.hosts.quality import Quality
+from ffncc.compiler.budget.quality import Quality
 from ffncc.ir import Activation, Graph, Input, Pointwise
 from ffncc.runtime.report import Report
-from ffncc.support.options import DEFAULT_TOLERANCE, Options
+from ffncc.support.limits import Promise
+from ffncc.support.options import Options
 from ffncc.support.text import printable
 
 LOG = logging.getLogger("ffncc")
@@ -36,23 +37,20 @@ def form_of(graph: Graph) -> str:
     return " ".join(node.function if isinstance(node, Activation | Pointwise) else node.op for node in steps)
 
 
-def why_float32(report: Report, options: Options, limit: str | None) -> str | None:
-    """Says why a block has a float32 matmul, if it has. `limit` is any reason that the budget gave."""
+def why_float32(report: Report, options: Options, reason: str | None) -> str | None:
+    """Says why a block multiplies in float32. `options` are the whole model's, and `reason` its planner's."""
     kept = list(report.precisions.values()).count("float32")
     if not kept:
         return None
-    if options.tolerance <= DEFAULT_TOLERANCE:
+    if not options.allows_rounding:
         return "the tolerance allows no rounding"
     if not find_backend(options.backend).abilities(options).precisions:
         return f"the {options.backend} backend has no narrower arithmetic for this target"
-    if limit:
-        return limit
+    if reason:
+        return reason
     if any(list(trial.precisions.values()).count("float32") < kept for trial in report.trials):
-        share = "the tolerance" if options.sample is None else "its share of the tolerance"
-        return f"narrower formats lose more than {share}"
-    if options.sample is None:
-        return "no narrower format is both faster and safe without a sample"
-    return "no narrower format is faster"
+        return "narrower formats lose more than the tolerance"
+    return "no narrower format is both faster and safe without a sample"
 
 
 class Pauses(dict[str, str]):
@@ -80,6 +78,7 @@ class ModelReport(Quality):
     replaced: dict[str, Replaced]
     left: dict[str, str]
     tolerance: float
+    promise: Promise | None = None  # if it was planned on a sample
     attention: int = 0  # how many calls of it got a kernel too
     paused: Pauses = field(default_factory=Pauses)
 
@@ -96,8 +95,10 @@ class ModelReport(Quality):
         if self.error is None:
             summary += f"the tolerance of {self.tolerance:g} is for each block, since there was no sample"
         else:
-            summary += f"{self.describe()} (tolerance {self.tolerance:g})"
-        return "\n".join(map(printable, [*(f"{count:3} {line}" for line, count in lines.items()), summary]))
+            summary += self.describe() + f" (tolerance {self.tolerance:g})" * (not self.promise)
+        counted = [f"{count:3} {line}" for line, count in lines.items()]
+        promised = [f"{heading}: {text}" for heading, text in (self.promise.rows() if self.promise else ())]
+        return "\n".join(map(printable, [*counted, summary, *promised]))
 
 
 def _pattern(path: str) -> str:

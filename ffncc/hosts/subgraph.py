@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ffncc.compiler.check import Reference
 from ffncc.compiler.planner.sample import MIN_TOKENS
 from ffncc.hosts.outputs import Padding
 from ffncc.ir import Array, Graph
@@ -13,8 +14,9 @@ from ffncc.support.options import Options
 
 Rows = dict[str, Array]  # by the name of each input
 
-# A subgraph is planned on so many of its tokens, among them the largest. The model is measured on all.
-_TOKENS, _LARGEST = 256, 6
+# A subgraph is calibrated on so many of its tokens, and checked on fewer, among them the largest.
+_CALIBRATED, _CHECKED, _LARGEST = 1536, 256, 4
+_FEWEST = MIN_TOKENS // 4  # that differ. Half of a short sample is held out.
 
 
 @dataclass(eq=False)
@@ -43,25 +45,30 @@ class Subgraph:
             table = table[np.union1d(np.flatnonzero(real), spare)]
         table = table[np.isfinite(table).all(axis=-1)]  # A sequence that is all padding may be NaN.
         self.tokens += len(table)
-        self._tables.append(_thinned(table))
+        self._tables.append(_thinned(table, _CALIBRATED))
 
-    def rows(self) -> Rows | None:
-        """Gives the recorded tokens to plan on, or None if too few of them differ."""
-        if self.tokens < MIN_TOKENS:
+    def rows(self, thinned: bool = True) -> Rows | None:
+        """The recorded tokens, or with `thinned` a few of them. None if too few differ to plan on."""
+        if not self.tokens:
             return None
-        table = _thinned(np.concatenate(self._tables))
-        self._tables = [table]
+        self._tables = [table := _thinned(np.concatenate(self._tables), _CALIBRATED)]
         inputs = self.graph.ports.inputs
-        columns = np.split(table, np.cumsum(list(inputs.values())[:-1], dtype=int), axis=-1)
-        if len({row.tobytes() for row in columns[0]}) < MIN_TOKENS // 2:
+        starts = np.cumsum(list(inputs.values())[:-1], dtype=int)
+        columns = np.split(_thinned(table, _CHECKED) if thinned else table, starts, axis=-1)
+        if len({row.tobytes() for row in columns[0]}) < _FEWEST:
             return None
         return dict(zip(inputs, map(np.ascontiguousarray, columns), strict=True))
 
+    def reference(self) -> Reference:
+        """What its kernel is checked against: its recorded tokens, or else the probes."""
+        rows = self.rows()
+        return Reference(self.graph, *rows.values(), label="sample") if rows else Reference(self.graph)
 
-def _thinned(table: Array) -> Array:
-    if len(table) <= _TOKENS:
+
+def _thinned(table: Array, most: int) -> Array:
+    if len(table) <= most:
         return table
     largest = np.argsort(np.abs(table).max(axis=-1))[-_LARGEST:]
     # Drawn at random, since an even stride could meet the same position of every sequence.
-    others = np.random.default_rng(0).choice(len(table), _TOKENS - _LARGEST, replace=False)
+    others = np.random.default_rng(0).choice(len(table), most - _LARGEST, replace=False)
     return table[np.union1d(largest, others)]

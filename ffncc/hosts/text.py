@@ -1,4 +1,4 @@
-"""Makes a sample from a file of text, with no PyTorch."""
+"""Makes a sample from texts, with no PyTorch."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,20 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from ffncc.compiler.budget.sample import GIVEN, SHIPPED, Split, Text, shipped_texts, split_indices
 from ffncc.compiler.planner.sample import MIN_TOKENS
 from ffncc.frontends.wording import blaming
+from ffncc.hosts.examples import POSITIONS_AT_ONCE
 from ffncc.ir import Array
 from ffncc.support.errors import InputError, reason
 from ffncc.support.inputs import AnyPath, protect
 from ffncc.support.lines import SAMPLE_CHARACTERS, read_lines
+from ffncc.support.options import Options
 
-TOKENS = 1024  # of text in a sample, which bounds the time to plan however long the file
-_MOST_POSITIONS = 8 * TOKENS  # padding included, in a model of fixed length
+TOKENS = 1024  # of text in a block's sample, which bounds the time to plan however long the file
 LONGEST, _SHORTEST = 128, 16  # sequences
+WHOLE_LONGEST = 512  # for a whole model
+_MANY = 64  # lines. Fewer are cut as short as a block's, which gives more inputs.
 _MOST_CHARACTERS = 16  # for each token of a pair, whose text is cut before it is tokenized
 TOKENIZER_FILE = "tokenizer.json"
 _PADDINGS = ("[PAD]", "<pad>", "<|pad|>")
@@ -44,16 +48,17 @@ class Batch:
         return {name: known[name] for name in names if name in known}
 
 
-class TextFile:
-    """A file of sample text and its tokenizer. Each line is a text, or a pair with a tab between."""
+class TextSample:
+    """Sample texts and their tokenizer. `name` is for messages, and `source` says whose the texts are."""
 
-    def __init__(self, path: AnyPath, tokenizer: Tokenizer) -> None:
-        self.path, self._lines = path, _lines(path)
+    def __init__(self, name: str, texts: Sequence[Text], tokenizer: Tokenizer, source: str = GIVEN) -> None:
+        self.name, self.source = name, source
+        self._lines = list(dict.fromkeys((text,) if isinstance(text, str) else tuple(text) for text in texts))
         self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer.to_str())
         padding, usual = tokenizer.padding or {}, map(tokenizer.token_to_id, _PADDINGS)
         self._pad_id = padding.get("pad_id", next((at for at in usual if at is not None), 0))
         self._pads_left = padding.get("direction") == "left"
-        self._limit = (tokenizer.truncation or {}).get("max_length", LONGEST)
+        self._limit = (tokenizer.truncation or {}).get("max_length", WHOLE_LONGEST)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         # So that one long line does not leave the batch mostly padding.
@@ -61,48 +66,77 @@ class TextFile:
         has_pairs = any(len(line) == 2 for line in self._lines)
         self.shortest: int = tokenizer.num_special_tokens_to_add(has_pairs) + 1 + has_pairs
 
-    def batches(
-        self, longest: int = LONGEST, size: int | None = None, length: int | None = None
-    ) -> list[Batch]:
-        """Draws about `TOKENS` tokens, in sequences of at most `longest`. Long texts are cut into pieces.
+    @classmethod
+    def from_file(cls, path: AnyPath, tokenizer: Tokenizer) -> "TextSample":
+        """Each line is a text, or a pair with a tab between."""
+        return cls(
+            str(path), [line[0] if len(line) == 1 else (line[0], line[1]) for line in _lines(path)], tokenizer
+        )
 
-        A model of fixed shape gives the `size` of its batches, or the `length` of its sequences, or both.
-        """
-        longest = length or min(longest, LONGEST, self._limit, max(_SHORTEST, self._usual))
-        if longest < self.shortest:
-            raise InputError(
-                f"{self.path}: needs sequences of {self.shortest} tokens; the model takes {longest}"
-            )
-        pieces = self._pieces(longest)
+    @classmethod
+    def of(cls, sample: Sequence[Text] | None, tokenizer: Tokenizer, pairs: bool) -> "TextSample":
+        """The user's texts, or for None those that ffncc ships, as `pairs` if the model takes those."""
+        if sample is None:
+            return cls("sample", shipped_texts(pairs), tokenizer, SHIPPED)
+        return cls("sample", sample, tokenizer)
+
+    def batch(self, longest: int = LONGEST) -> Batch:
+        """Draws about `TOKENS` tokens for one block, in sequences of at most `longest`."""
+        pieces = self._pieces(min(longest, LONGEST, self._limit, max(_SHORTEST, self._usual)))
         lengths = np.array([len(piece) for _, piece in pieces])
         # Longer pieces are likelier to be drawn, since they need less padding.
         order = np.argsort(np.random.default_rng(0).exponential(size=len(pieces)) / lengths**3)
-        totals = np.cumsum([0, *lengths[order]])
-        if totals[-1] < MIN_TOKENS:
-            raise InputError(
-                f"{self.path}: has {totals[-1]} tokens; give at least {MIN_TOKENS}, and {TOKENS} is better"
-            )
-        count = int((totals[:-1] < TOKENS).sum())
-        if length:
-            count = min(count, max(_MOST_POSITIONS // length, int((totals[:-1] < 2 * MIN_TOKENS).sum())))
-        size = size or count
-        chosen = np.sort(np.resize(order, -(-count // size) * size)).reshape(-1, size)
-        return [self._padded([pieces[at] for at in row], length) for row in chosen]
+        count = int((np.cumsum([0, *lengths[order]])[:-1] < TOKENS).sum())
+        return self._padded([pieces[at] for at in np.sort(order[:count])], None)
+
+    def split(
+        self, longest: int = WHOLE_LONGEST, size: int | None = None, length: int | None = None
+    ) -> Split[Batch]:
+        """Makes a whole model's sample, in sequences of at most `longest`.
+
+        A model of fixed shape gives the `size` of its batches, or the `length` of its sequences, or both.
+        """
+        longest = length or min(longest, self._limit, WHOLE_LONGEST if len(self._lines) >= _MANY else LONGEST)
+        pieces = list({tuple(piece[1].ids): piece for piece in self._pieces(longest)}.values())
+
+        def part(indices: Array) -> list[Batch]:
+            groups: list[list[tuple[_Line, Encoding]]] = []
+            # From the longest down, so that a batch has little padding.
+            for piece in sorted((pieces[at] for at in indices), key=lambda piece: -len(piece[1])):
+                width = groups and (length or len(groups[-1][0][1]))
+                if not width or len(groups[-1]) >= (size or POSITIONS_AT_ONCE // 2 // width):
+                    groups.append([])
+                groups[-1].append(piece)
+            full = [[group[at % len(group)] for at in range(size or len(group))] for group in groups]
+            return [self._padded(full[at], length) for at in np.random.default_rng(0).permutation(len(full))]
+
+        indices = split_indices(len(pieces))
+        calibration, steering, held_out = map(part, indices)
+        return Split(calibration, steering, held_out, list(map(len, indices)), self.source)
 
     def _encode(self, lines: Sequence[_Line]) -> list[Encoding]:
         return list(self._tokenizer.encode_batch([line if len(line) == 2 else line[0] for line in lines]))
 
     def _pieces(self, longest: int) -> list[tuple[_Line, Encoding]]:
         """Cuts each text into pieces. A pair keeps only its start, since its pieces would multiply."""
+        if longest < self.shortest:
+            raise InputError(
+                f"{self.name}: needs sequences of {self.shortest} tokens; the model takes {longest}"
+            )
         self._tokenizer.enable_truncation(longest)
         most = _MOST_CHARACTERS * longest
         lines = [line if len(line) == 1 else tuple(text[:most] for text in line) for line in self._lines]
-        return [
+        pieces = [
             (line, piece)
             for line, start in zip(lines, self._encode(lines), strict=True)
             for piece in (start, *(start.overflowing if len(line) == 1 else ()))
             if len(piece)
         ]
+        if (tokens := sum(len(piece) for _, piece in pieces)) < MIN_TOKENS:
+            raise InputError(
+                f"{self.name}: has {tokens} tokens; give at least {MIN_TOKENS}, and {TOKENS} is better"
+            )
+        return pieces
 
     def _padded(self, pieces: Sequence[tuple[_Line, Encoding]], length: int | None) -> Batch:
         lengths = np.array([len(piece) for _, piece in pieces])
@@ -123,7 +157,28 @@ class TextFile:
 
 def text_batch(path: AnyPath, tokenizer: Tokenizer, longest: int = LONGEST) -> Batch:
     """Draws one batch from a file, for a model that takes any shape."""
-    return TextFile(path, tokenizer).batches(longest)[0]
+    return TextSample.from_file(path, tokenizer).batch(longest)
+
+
+def is_text(sample: object) -> bool:
+    """Tells whether a sample is a list of texts, or of pairs of texts."""
+
+    def is_one(item: object) -> bool:
+        is_pair = isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(t, str) for t in item)
+        return is_pair or isinstance(item, str)
+
+    return isinstance(sample, list) and bool(sample) and all(map(is_one, sample))
+
+
+def needs_texts(options: Options) -> bool:
+    """Tells whether the model must be given texts: the user's, or those that ffncc ships."""
+    return is_text(options.sample) or (options.sample is None and options.limit_name is not None)
+
+
+def tokenizer_beside(model: AnyPath) -> Path | None:
+    """Finds an ONNX file's tokenizer. A model from the hub lies in a folder of its own beside it."""
+    beside = (folder / TOKENIZER_FILE for folder in Path(model).expanduser().absolute().parents[:2])
+    return next(filter(Path.is_file, beside), None)
 
 
 def _lines(path: AnyPath) -> list[_Line]:

@@ -8,7 +8,6 @@ from typing import Any, cast
 from ffncc.backend import NarrowKernel, Tunable
 from ffncc.compiler.build import check, tune_checked, tune_narrow
 from ffncc.compiler.narrow import narrow_probes
-from ffncc.compiler.planner.sample import reference_for
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.runtime.compiled import Compiled
 from ffncc.support.errors import AccuracyError
@@ -30,7 +29,7 @@ def tune_shapes(
     for subgraphs in shapes.values():
         tuning = None
         for subgraph in subgraphs:
-            compiled, reference = blocks[subgraph], reference_for(subgraph.graph, subgraph.rows())
+            compiled, reference = blocks[subgraph], subgraph.reference()
             dtype, ports, name = dtypes.get(subgraph), subgraph.graph.ports, subgraph.graph.name
             kernel = _program(compiled, dtype)
             options = dataclasses.replace(compiled.options, tune=seconds / len(shapes))

@@ -20,7 +20,8 @@ class Guard:
     """A run-time check of each token's error, and the exact graph that redoes a token which fails it.
 
     `risk` is (estimated error × margin / `tolerance`)². Unless it is at most 1, the token gets the outputs of
-    `exact`, which has the same inputs.
+    `exact`, which has the same inputs. In a whole model, `risk` compares the token's rounding noise with
+    that of ordinary tokens instead, and `tolerance` is 0.
     """
 
     risk: Node

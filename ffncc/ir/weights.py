@@ -116,7 +116,7 @@ class Weight:
     def rounded(self, format: Format, encode: Encoder | None = None) -> "Weight":
         """Returns the weight rounded to `format`. A given `encode` rounds instead, and may pad the rows."""
         encode = encode or partial(format.encode, weights=True)
-        wide = format.number.bits < 8  # Compensated rounding takes a Python step for each column of a slab.
+        wide = format.number.bits <= 8  # Compensated rounding takes a Python step for each column of a slab.
         parts = [encode(self.dense(np.float32, slab)) for slab in self.slabs(SLAB_SIZE * (32 if wide else 1))]
         values = np.concatenate([values for values, _ in parts]).reshape(*self.shape[:-1], -1)
         scales = [scales for _, scales in parts if scales is not None]

@@ -44,7 +44,7 @@ def _opened(model: Source, saved: AnyPath | None, settings: Mapping[str, Any]) -
     """Makes the session. The original model is freed when this returns."""
     options = _options(settings)
     with _reading(model) as (original, work):
-        sample = Sample(original, options.sample, options.threads) if saved is None else None
+        sample = Sample(original, options) if saved is None else None
         planner = Planner(original, sample, options, work)
         plan = planner.plan() if saved is None else planner.read_plan(saved, settings)
         session = planner.session(planner.blocks(plan))
@@ -70,7 +70,7 @@ def write_accelerated(
     with _reading(model) as (original, work):
         for output in outputs.values():
             output.check()
-        planner = Planner(original, Sample(original, options.sample, options.threads), options, work)
+        planner = Planner(original, Sample(original, options), options, work)
         plan = planner.plan()
         blocks = planner.blocks(plan)
         planner.rewriter.write(

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ffncc.compiler.budget.quality import judge
 from ffncc.frontends.onnx.reader import operator_of
 from ffncc.hosts.partitioner import Partitioning
-from ffncc.hosts.quality import judge
 from ffncc.onnxruntime.graphs import dataflow, inputs_of, reachable
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.sample import Sample

@@ -2,18 +2,19 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from ffncc.compiler.budget.quality import Comparison, Results, judge
 from ffncc.compiler.built import Built
 from ffncc.frontends.onnx.reader import operator_of
-from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, spend
+from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, judged_by, spend
 from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.plan import ModelPlan, fingerprints, read_plan
-from ffncc.hosts.quality import Results, judge
 from ffncc.hosts.report import ModelReport
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
@@ -28,6 +29,7 @@ from ffncc.onnxruntime.session import Session, session_options
 from ffncc.runtime.compiled import Compiled
 from ffncc.support.errors import AccuracyError, UnsupportedError
 from ffncc.support.inputs import AnyPath
+from ffncc.support.limits import AnswerLimit
 from ffncc.support.options import DEFAULT_TOLERANCE, Options
 
 _NO_FLOATS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
@@ -41,7 +43,7 @@ class Planner:
     """
 
     def __init__(self, model: SourceModel, sample: Sample | None, options: Options, folder: Path) -> None:
-        self.model, self.sample, self.options = model, sample, dataclasses.replace(options, sample=None)
+        self.model, self.sample, self.options = model, sample, options
         self.limit = max(options.tolerance, HOST_ROUNDING)
         self.weights = fingerprints(model.contents())
         self.partitioning, self.shapes = partition_model(model)
@@ -53,7 +55,8 @@ class Planner:
             )
         decodes = is_decoder(model)
         self.parts = {
-            each: Subgraph(each.graph, self.options, decodes=decodes) for each in self.partitioning.partitions
+            each: Subgraph(each.graph, options.for_block(), decodes=decodes)
+            for each in self.partitioning.partitions
         }
         self._kernels: dict[Partition, PartitionCode] = {}  # Those of the last session keep their checksums.
         self.rewriter = Rewriter(model, self.partitioning, folder)
@@ -66,10 +69,10 @@ class Planner:
         return plan
 
     def plan(self) -> ModelPlan:
-        """Builds every partition, in the fastest formats that the tolerance and the sample allow."""
+        """Builds every partition, in the fastest formats that the limit and the sample allow."""
         assert self.sample
-        parts, is_lossy = list(self.parts.values()), self.options.tolerance > DEFAULT_TOLERANCE
-        if not is_lossy:
+        parts = list(self.parts.values())
+        if not self.options.allows_rounding:
             outcome = compile_each(parts)
         elif self.sample.is_made_up:
             outcome = self._plan_without_sample(compile_each(parts))
@@ -80,7 +83,7 @@ class Planner:
         return ModelPlan.of(outcome, self.weights, self.options)
 
     def _compile_exact(self) -> dict[Subgraph, Built]:
-        options = dataclasses.replace(self.options, tolerance=DEFAULT_TOLERANCE, gelu="auto")
+        options = dataclasses.replace(self.options.for_block(), tolerance=DEFAULT_TOLERANCE, gelu="auto")
         blocks = compile_each([Subgraph(part.graph, options) for part in self.parts.values()]).blocks
         return dict(zip(self.parts.values(), blocks.values(), strict=True))
 
@@ -94,17 +97,21 @@ class Planner:
         return Outcome(self._compile_exact(), dict.fromkeys(outcome.blocks, why), outcome.quality)
 
     def _plan_on_sample(self, sample: Sample) -> Outcome:
-        """Records each partition's inputs on the sample, and shares the tolerance among them."""
+        """Records each partition's inputs on the sample, and shares the limit among them."""
         exact = self._compile_exact()
         names = list(dict.fromkeys(value.name for partition in self.parts for value in partition.inputs))
         recording = self.session(exact, quiet=True, shown=names)
-        for feeds, padding in sample.calls:
+        for feeds, padding in sample.split.calibration:
             values = dict(zip(names, recording.run(names, feeds), strict=True))
             for partition, part in self.parts.items():
                 part.record(*(values[value.name] for value in partition.inputs), padding=padding)
         del recording, values
+
+        def install(blocks: Mapping[Subgraph, Built]) -> Callable[[Any], Results]:
+            return partial(sample.results, self.session(exact | dict(blocks), quiet=True))
+
         try:
-            return spend(list(exact), sample.expected, lambda blocks: self._run(exact | dict(blocks)))
+            return spend(list(exact), sample.split, self.options, sample.original_results, install)
         except AccuracyError as error:
             raise self._failure(str(error)) from error
 
@@ -130,14 +137,16 @@ class Planner:
         return self.rewriter.session(self._kernels, session_options(self.options.threads, quiet), shown)
 
     def checked(self, plan: ModelPlan, session: Session) -> ModelPlan:
-        """Gives the plan with the quality measured in `session`, or raises AccuracyError."""
+        """Checks the session that the user gets. Gives the plan with its quality, or raises AccuracyError."""
         assert self.sample
-        quality = judge(self.sample.results(session), self.sample.expected)
-        if not (quality.error or 0) <= self.limit:
-            raise self._failure(
-                f"the result is past the tolerance of {self.options.tolerance:g}: {quality.describe()}"
-            )
-        return dataclasses.replace(plan, quality=quality)
+        limit = plan.promise.limit if plan.promise else AnswerLimit("tolerance", self.limit)
+        found, expected = (judged_by(limit, r) for r in (self.sample.results(session), self.sample.expected))
+        quality = (comparison := Comparison([(found, expected)])).quality()
+        holds = plan.promise and limit.shares(comparison.summary(limit)) <= 1
+        if not (holds or (quality.error or 0) <= self.limit):
+            where = f"the tolerance of {self.options.tolerance:g}" if limit.name == "tolerance" else limit
+            raise self._failure(f"the result is past {where}: {quality.describe()}")
+        return plan if plan.promise else dataclasses.replace(plan, quality=quality)
 
     def report(self, plan: ModelPlan) -> ModelReport:
         graphs = [partition.graph for partition in self.parts]

@@ -1,24 +1,37 @@
 """The inputs on which an ONNX model is checked: the user's, drawn from text, or made up."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
+from tokenizers import Tokenizer
 
+from ffncc.compiler.budget.quality import Results
+from ffncc.compiler.budget.sample import Split
 from ffncc.frontends.onnx.reader import operator_of
+from ffncc.hosts.examples import split_calls
 from ffncc.hosts.outputs import Outputs, Padding
-from ffncc.hosts.quality import Results
-from ffncc.hosts.text import LONGEST, Batch, TextFile
+from ffncc.hosts.text import (
+    TOKENIZER_FILE,
+    WHOLE_LONGEST,
+    Batch,
+    TextSample,
+    needs_texts,
+    open_tokenizer,
+    tokenizer_beside,
+)
 from ffncc.ir import Array
 from ffncc.onnxruntime.graphs import inputs_of
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.session import plain_session
 from ffncc.support.arrays import is_torch
 from ffncc.support.errors import InputError, raise_if_out_of_memory
+from ffncc.support.options import Options
 
 Feeds = dict[str, Array]
 
@@ -37,27 +50,35 @@ class _Call(NamedTuple):
 
 
 class Sample:
-    """The inputs of a model, and the `expected` results that ONNX Runtime gives for the original.
+    """The inputs of a model, and the `expected` results that ONNX Runtime gives for the original on `calls`.
 
-    Without `given` inputs, some are made up.
+    Without a sample in `options`, they are ffncc's texts if a limit needs those, or else made up. Texts, and
+    inputs to plan on, are `split`, and then `calls` are only those that the plan is steered by.
     """
 
-    def __init__(self, model: SourceModel, given: Any, threads: int | None) -> None:
+    def __init__(self, model: SourceModel, options: Options) -> None:
+        given, ports = options.sample, model.frame.graph.input
+        pairs = _gives_one_logit(model.frame.graph.output)  # It is a reranker.
+        if isinstance(given, Tokenizer):  # as the command gives it, for ffncc's texts
+            given = TextSample.of(None, given, pairs)
+        elif needs_texts(options):
+            given = TextSample.of(given, _tokenizer_of(model.source), pairs)
         self.names, self.is_made_up = model.outputs, given is None
         with _blaming_runtime("ONNX Runtime cannot open it"):
-            original = plain_session(model.source, threads)
-        ports = model.frame.graph.input
-        guesses: Iterable[list[_Call]]
-        if isinstance(given, TextFile):
-            guesses = _from_text(given, ports, original)
+            self.original = plain_session(model.source, options.threads)
+        guesses: Iterable[Split[_Call]]
+        if isinstance(given, TextSample):
+            guesses = _from_text(given, ports, self._runs)
+        elif given is not None and options.allows_rounding:
+            guesses = [split_calls(_batches_of(given, ports), self._runs).map(_call_of)]
         else:
             batches = ([feeds] for feeds in _made_up(model)) if given is None else [_batches_of(given, ports)]
-            guesses = ([_Call(feeds, Padding.of(feeds)) for feeds in each] for each in batches)
+            guesses = (Split(list(map(_call_of, each)), [], [], [len(each), 0, 0]) for each in batches)
         failures = []
-        for self.calls in guesses:
+        for self.split in guesses:
+            self.calls = self.split.steering or self.split.calibration
             try:
-                with _blaming_runtime(_NO_GUESS if given is None else _NO_RUN):
-                    self.expected = self.results(original)
+                self.expected = self.original_results(*self.calls)
             except InputError as error:
                 failures.append(error)
                 continue
@@ -65,14 +86,41 @@ class Sample:
                 return
         raise failures[0] if failures else InputError("gives no finite numbers to check; give another sample")
 
-    def results(self, session: Any) -> Results:
+    def original_results(self, *calls: _Call) -> Results:
+        with _blaming_runtime(_NO_GUESS if self.is_made_up else _NO_RUN):
+            return self.results(self.original, *calls)
+
+    def results(self, session: Any, *calls: _Call) -> Results:
+        """The results of some calls, or by default of the sample's `calls`."""
         outputs = Outputs()
-        for feeds, padding in self.calls:
+        for feeds, padding in calls or self.calls:
             examples = next((len(x) for x in feeds.values() if x.ndim), None)
             for name, value in zip(self.names, session.run(self.names, feeds), strict=True):
                 outputs.add(name, value, padding, examples)
         name = self.names[0] if len(self.names) == 1 else "the outputs"
         return outputs.results(name + ", on made-up inputs" * self.is_made_up)
+
+    def _runs(self, feeds: Mapping[str, Array]) -> bool:
+        with suppress(InputError), _blaming_runtime(_NO_RUN):
+            self.original.run(None, feeds)
+            return True
+        return False
+
+
+def _call_of(feeds: Mapping[str, Array]) -> _Call:
+    return _Call(dict(feeds), Padding.of(feeds))
+
+
+def _tokenizer_of(source: Path | onnx.ModelProto) -> Tokenizer:
+    if not isinstance(source, Path) or not (tokenizer := tokenizer_beside(source)):
+        raise InputError(
+            f"has no {TOKENIZER_FILE} beside it, so it cannot be planned on texts; give a sample of arrays"
+        )
+    return open_tokenizer(str(tokenizer))
+
+
+def _gives_one_logit(outputs: Sequence[onnx.ValueInfoProto]) -> bool:
+    return [dim.dim_value for dim in outputs[0].type.tensor_type.shape.dim][1:] == [1]
 
 
 @contextmanager
@@ -95,7 +143,9 @@ def is_decoder(model: SourceModel) -> bool:
     return any(port.name.startswith("past") for port in model.frame.graph.input)
 
 
-def _from_text(text: TextFile, ports: Sequence[onnx.ValueInfoProto], original: Any) -> Iterator[list[_Call]]:
+def _from_text(
+    text: TextSample, ports: Sequence[onnx.ValueInfoProto], runs: Callable[[Feeds], bool]
+) -> Iterator[Split[_Call]]:
     """Yields the text in the shape that the model declares, and then in shapes that it may really need.
 
     A graph does not state how many positions it has, so running it finds the longest sequence that fits.
@@ -104,22 +154,19 @@ def _from_text(text: TextFile, ports: Sequence[onnx.ValueInfoProto], original: A
     fixed = [dim.dim_value if dim.dim_value > 0 else None for dim in dims] or [None, None]
     size, length = (1, *fixed)[-2:]
 
-    def calls(longest: int, size: int | None) -> list[_Call]:
-        return [_text_call(batch, ports) for batch in text.batches(longest, size, length)]
+    def split(longest: int, size: int | None) -> Split[_Call]:
+        return text.split(longest, size, length).map(lambda batch: _text_call(batch, ports))
 
     def fails(longest: int) -> bool:
-        with suppress(InputError), _blaming_runtime(_NO_RUN):
-            original.run(
-                None, max(calls(longest, size or 1), key=lambda call: call.feeds["input_ids"].size).feeds
-            )
-            return False
-        return True
+        calls = split(longest, size or 1).pieces
+        return not runs(max(calls, key=lambda call: call.feeds["input_ids"].size).feeds)
 
-    yield calls(LONGEST, size)
-    lengths = range(text.shortest, LONGEST + 1)
-    if fitting := bisect.bisect_left(lengths, True, key=fails):
-        yield calls(lengths[fitting - 1], size)
-        yield calls(lengths[fitting - 1], size or 1)  # An exporter may have fixed it without saying so.
+    longest = WHOLE_LONGEST
+    if fails(longest) and not length:
+        lengths = range(text.shortest, WHOLE_LONGEST)
+        longest = lengths[bisect.bisect_left(lengths, True, key=fails) - 1]
+    yield split(longest, size)
+    yield split(longest, size or 1)  # An exporter may have fixed it without saying so.
 
 
 def _text_call(batch: Batch, ports: Sequence[onnx.ValueInfoProto]) -> _Call:
@@ -129,7 +176,9 @@ def _text_call(batch: Batch, ports: Sequence[onnx.ValueInfoProto]) -> _Call:
         if port.name.startswith("past"):
             feeds[port.name] = np.zeros([_size(dim, len(batch.ids), 0) for dim in dims])
         elif port.name not in feeds:
-            raise InputError(f"--text cannot fill the model's input {port.name!r}; give --sample instead")
+            raise InputError(
+                f"text cannot fill the model's input {port.name!r}; give a sample of arrays instead"
+            )
         elif len(dims) == 1:
             feeds[port.name] = feeds[port.name][0]
     # Padding is known even if the model takes no mask.

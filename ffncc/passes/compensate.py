@@ -9,13 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from ffncc.ir import Array, Format
-from ffncc.ir.numbers import Integer
+from ffncc.ir.numbers import Int8, Integer
 
 # A sample has fewer tokens than channels, so every direction counts as if it had this share of the mean
 # energy too. That also keeps the error small for a token that is unlike the sample.
 _DAMPING = 1.0
 _BLOCK = 64  # columns whose errors are passed on to the rest in one product
 _MOST_COLUMNS = 2048  # Wider matrices go in independent parts, since the work grows with the cube.
+_MOST_LANE_NORM = 181  # with which a 16-bit sum cannot overflow; see `Int8`
 
 
 def compensated(format: Format, tokens: Array) -> Callable[[Array], tuple[Array, Array]]:
@@ -32,7 +33,12 @@ def compensated(format: Format, tokens: Array) -> Callable[[Array], tuple[Array,
         columns = np.ascontiguousarray((rows / steps).T)
         for part, spread in zip(parts, spreads, strict=True):
             _round(columns[part[0] : part[-1] + 1], spread, -number.offset, number.largest)
-        return columns.T.astype(number.dtype, order="C"), steps
+        integers = columns.T.astype(number.dtype, order="C")
+        if isinstance(number, Int8):  # Its steps leave room only for rounding to the nearest integer.
+            grown = number.weight_steps(columns.T)[:, 0] * number.LANE_NORM > _MOST_LANE_NORM
+            if grown.any():
+                integers[grown] = format.encode(rows[grown], weights=True)[0]
+        return integers, steps
 
     return encode
 

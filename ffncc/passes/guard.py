@@ -52,15 +52,9 @@ class _Term:
 Variance = dict[Hashable, _Term]
 
 
-def squared_error(
-    exact: Graph, lossy: Graph, roundings: Sequence[Rounding], ceilings: Sequence[float] = ()
-) -> Node | None:
-    """Returns a node that estimates the worst output's squared error. `lossy` is `exact`, rounded.
-
-    An output whose norm is past its one of `ceilings` is judged as if it were only that large.
-    """
-    estimator = _Estimator(exact, _lossy_counterparts(exact, lossy), roundings)
-    return estimator.worst(dict(zip(exact.outputs, ceilings, strict=False)))
+def squared_error(exact: Graph, lossy: Graph, roundings: Sequence[Rounding]) -> Node | None:
+    """Returns a node that estimates the worst output's squared error. `lossy` is `exact`, rounded."""
+    return _Estimator(exact, _lossy_counterparts(exact, lossy), roundings).worst()
 
 
 def add_guard(squares: Node, margin: float, exact: Graph, tolerance: float) -> Callable[[Graph], Changed]:
@@ -98,7 +92,7 @@ class _Estimator:
         self.passed: dict[_Term, Node] = {}  # what `_total` found its channels to sum to, without `scalar`
         self.vectors = 0
 
-    def worst(self, ceilings: Mapping[Node, float]) -> Node | None:
+    def worst(self) -> Node | None:
         for node in self.graph.nodes:
             variance = self._variance(node)
             too_many = len(variance) > _MOST_TERMS
@@ -107,8 +101,7 @@ class _Estimator:
         for output in dict.fromkeys(self.graph.outputs):
             if variance := self.variances[output]:
                 y = self.lossy[output]
-                most = self._vector(y, 1, np.square(ceilings[output])) if ceilings else _LARGEST
-                size = apply("minimum", ir.Reduce(apply("multiply", y, y), "sum"), most)
+                size = apply("minimum", ir.Reduce(apply("multiply", y, y), "sum"), _LARGEST)
                 total = self._sum([self._total(output, variance, np.ones(1)), _LEAST_VARIANCE])
                 error = apply("divide", self._operand(size, total), size)
                 worst = apply("maximum", worst, error) if worst else error

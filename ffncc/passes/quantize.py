@@ -22,7 +22,7 @@ class Rounding:
     """The planner's choice of precision for the matmuls by `matrices`, which all read one input.
 
     For integers, that input is divided by `balance` and the matrices' columns are multiplied by it.
-    Weights of under 8 bits are rounded so as to keep their products with `tokens`, some rows of that input.
+    With `tokens`, some rows of that input, 8-bit and narrower weights round so as to keep their products.
     """
 
     matrices: tuple[str, ...]
@@ -60,7 +60,7 @@ class Rounding:
         return weight.rounded(format, self.encoder(format)) if format else weight
 
     def encoder(self, format: Format) -> Encoder:
-        if format.number.bits < 8 and self.tokens is not None:
+        if format.number.bits <= 8 and self.tokens is not None:
             encode = compensated(format, self.rotated_inputs(self.tokens))
             return lambda rows: encode(self.rotated_weights(rows))
         return lambda rows: format.encode(self.rotated_weights(rows), weights=True)

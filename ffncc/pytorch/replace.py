@@ -94,7 +94,8 @@ def _planned(
 ) -> tuple[ModelPlan, dict[Site, str]]:
     """Builds and checks the kernels. Also gives the reason for each site that is better left as it is."""
     subgraphs = [group.subgraph for group in groups]
-    outcome = compile_each(subgraphs) if options.sample is None else spend(model, groups, options.sample)
+    has_sample = options.sample is not None or options.limit_name
+    outcome = spend(model, groups, options) if has_sample else compile_each(subgraphs)
     runners = {}
     for group in groups:
         for site, launcher in group.launchers(outcome.blocks[group.subgraph]).items():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ffncc.runtime.report import error_row, format_rows, weights_row
+from ffncc.support.limits import Promise
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,13 +30,16 @@ class ModelReport:
     ir_after: str
     notes: list[str] = field(default_factory=list)
     tuning_table: str = ""
+    promise: Promise | None = None  # If it has a limit, `tolerance` and `error` only check its code.
+    eight_bit_share: float = 0  # of `flops_per_token`, with inputs and weights of at most 8 bits
+    narrowed: dict[str, int] = field(default_factory=dict)  # how many other steps round, in each way
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "ModelReport":
-        return cls(**data)
+        return cls(**{**data, "promise": data["promise"] and Promise.from_dict(data["promise"])})
 
     def rows(self) -> list[tuple[str, str]]:
         """The text's lines, each as a heading and what follows it."""
@@ -48,9 +52,16 @@ class ModelReport:
                 ("precision", f"{_counted(count, 'matmul')}: {kind}")
                 for kind, count in self.precisions.items()
             ),
+            *(("precision", f"{_counted(count, 'step')}: {kind}") for kind, count in self.narrowed.items()),
+            *[("precision", f"{self.eight_bit_share:.0%} of the matmuls' work is 8-bit")]
+            * bool(self.promise),
             *self.schedule.items(),
             *(("tuning", line) for line in self.tuning_table.splitlines()),
-            error_row(self.error, self.measured_on, self.tolerance),
+            *(
+                self.promise.rows()
+                if self.promise
+                else [error_row(self.error, self.measured_on, self.tolerance)]
+            ),
             *(("note", note) for note in self.notes),
         ]
 

@@ -10,9 +10,12 @@ from numbers import Integral, Real
 from typing import Any, NoReturn
 
 from ffncc.support.errors import InputError
+from ffncc.support.limits import ANSWER_LIMITS, QUALITIES, AnswerLimit
 
 DEFAULT_TOLERANCE = 1e-5  # float32 rounding over a whole block
+MODEL_TOLERANCE = 1e-4  # float32 rounding over all of a model's layers
 MAX_THREADS = 1024  # above any machine's core count
+LIMIT_OPTIONS = ("quality", *ANSWER_LIMITS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,11 @@ class Options:
     tokens: int | None = None  # the batch size to plan for
     arch: str | None = None  # a CUDA architecture; None is that of the GPU present
     remote: str | None = None  # HOST:PORT of the device to tune and check on
+    # For a whole model: at most one limit on its answers.
+    quality: str | None = None  # a name in `QUALITIES`
+    min_cosine: float | None = None
+    max_logit_error: float | None = None
+    max_kl: float | None = None
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -64,6 +72,48 @@ class Options:
             raise InputError("remote is for the tvm backend's CPU targets; leave it out")
         if self.remote is not None and not _is_address(self.remote):
             self._refuse("remote", "HOST:PORT, such as '127.0.0.1:9090'")
+        self._check_limits()
+
+    @property
+    def limit_name(self) -> str | None:
+        """The option that limits a whole model's answers, if one was given."""
+        return next((name for name in LIMIT_OPTIONS if getattr(self, name) is not None), None)
+
+    @property
+    def allows_rounding(self) -> bool:
+        return self.limit_name is not None or self.tolerance > DEFAULT_TOLERANCE
+
+    def answer_limit(self, suited: str | None) -> AnswerLimit:
+        """The limit on a whole model's answers. `suited` names the one for its kind, if that is known."""
+        if self.quality is None:
+            name = self.limit_name or "tolerance"
+            return AnswerLimit(name, getattr(self, name))
+        if suited is None:
+            raise InputError(
+                "quality: cannot tell what kind of answer this model gives; "
+                f"in its place set one of {', '.join(ANSWER_LIMITS)} or tolerance"
+            )
+        return AnswerLimit(suited, QUALITIES[self.quality][suited])
+
+    def for_block(self) -> "Options":
+        """A whole model's options as they apply to one of its blocks."""
+        unset: dict[str, Any] = dict.fromkeys((*LIMIT_OPTIONS, "sample"))
+        return dataclasses.replace(self, **unset)
+
+    def _check_limits(self) -> None:
+        given = [name for name in LIMIT_OPTIONS if getattr(self, name) is not None]
+        if len(given := given + ["tolerance"] * (self.tolerance > MODEL_TOLERANCE)) > 1:
+            raise InputError(f"{' and '.join(given)} each set the limit on accuracy; give only one")
+        if self.quality is not None:
+            if not isinstance(self.quality, str) or self.quality.lower() not in QUALITIES:
+                self._refuse("quality", " or ".join(map(repr, QUALITIES)))
+            object.__setattr__(self, "quality", self.quality.lower())
+        for name in set(given) & set(ANSWER_LIMITS):
+            most, kind = (
+                (1, "a cosine between 0 and 1") if name == "min_cosine" else (math.inf, "a number over 0")
+            )
+            if not 0 < self._convert(name, float, "a number") < most:
+                self._refuse(name, f"{kind}, such as {QUALITIES['high'][name]:g}")
 
     def _convert(self, name: str, kind: type[float], expected: str) -> float:
         """Store a NumPy scalar as Python's own number, which JSON can hold."""

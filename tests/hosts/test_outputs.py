@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from ffncc.compiler.budget.quality import judge
 from ffncc.hosts.outputs import Outputs, Padding
-from ffncc.hosts.quality import judge
 
 REAL = np.arange(6) < np.array([[6], [2], [4]])
 

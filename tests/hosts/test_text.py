@@ -3,7 +3,7 @@ import pytest
 from tokenizers import processors
 
 import ffncc
-from ffncc.hosts.text import TextFile, open_tokenizer, text_batch
+from ffncc.hosts.text import TextSample, open_tokenizer, text_batch
 from tests.tiny_text import LINES, WORDS, write_tokenizer
 
 
@@ -45,7 +45,7 @@ def test_a_tab_separates_a_pair(side, tmp_path, tokenizer):
 @pytest.mark.parametrize(("size", "length"), [(1, 8), (5, 200), (None, 512), (7, None), (64, 32)])
 def test_batches_have_the_shape_that_a_model_fixes(size, length, tmp_path, tokenizer):
     (tmp_path / "text.txt").write_text("\n".join(LINES))
-    batches = TextFile(tmp_path / "text.txt", tokenizer).batches(size=size, length=length)
+    batches = TextSample.from_file(tmp_path / "text.txt", tokenizer).split(size=size, length=length).pieces
     assert all(b.ids.shape == (size or len(b.ids), length or b.ids.shape[1]) for b in batches)
     assert sum(batch.mask.sum() for batch in batches) >= 256
 

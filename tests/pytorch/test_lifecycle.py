@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import ffncc
-import ffncc.hosts.candidates
+import ffncc.hosts.blocks
 import ffncc.tuning
 from ffncc.pytorch import restore
 from ffncc.pytorch.planning import gpu
@@ -118,7 +118,7 @@ def test_a_model_accelerated_in_inference_mode_works_outside_it():
 
 @pytest.mark.parametrize("fault", ["a NaN weight", "a wrong kernel", "an interrupt"])
 def test_a_failure_halfway_leaves_the_model_as_it_was(fault, monkeypatch):
-    model, compile = nn.Sequential(mlp(), mlp(nn.ReLU())).eval(), ffncc.hosts.candidates.build_checked
+    model, compile = nn.Sequential(mlp(), mlp(nn.ReLU())).eval(), ffncc.hosts.blocks.build_checked
 
     def faulty(graph, *settings):
         if graph.name == "0":
@@ -127,7 +127,7 @@ def test_a_failure_halfway_leaves_the_model_as_it_was(fault, monkeypatch):
             raise KeyboardInterrupt
         return compile(faulty.first, *settings)
 
-    monkeypatch.setattr(ffncc.hosts.candidates, "build_checked", faulty)
+    monkeypatch.setattr(ffncc.hosts.blocks, "build_checked", faulty)
     if fault == "a NaN weight":
         model[1][3].weight[0, 0] = torch.nan
     parameters, attributes = list(model.parameters()), [set(vars(module)) for module in model.modules()]

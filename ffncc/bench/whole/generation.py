@@ -22,7 +22,7 @@ from ffncc.bench.table import Table
 from ffncc.bench.whole.corpus import Corpus
 from ffncc.bench.whole.job import Job, RacedModel
 from ffncc.bench.worker import ContenderWorker, Worker
-from ffncc.hosts import quality
+from ffncc.compiler.budget import quality
 from ffncc.ir import Array
 from ffncc.ir.model import Call, Model
 from ffncc.support.options import Options

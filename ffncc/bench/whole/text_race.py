@@ -15,9 +15,9 @@ from ffncc.bench.whole.job import Job, RacedModel
 from ffncc.bench.whole.padded import Call, Signature
 from ffncc.bench.worker import ContenderWorker
 from ffncc.compiler.check import token_errors
-from ffncc.compiler.model_check import MODEL_TOLERANCE
 from ffncc.ir import Array
 from ffncc.support.errors import Error
+from ffncc.support.options import MODEL_TOLERANCE
 
 _TOKENS = (16, 128, 1024)  # for a model that takes no text
 _TURN_SECONDS = 0.4

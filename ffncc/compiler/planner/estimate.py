@@ -51,8 +51,7 @@ def estimate(
 ) -> list[Estimate]:
     """Estimates a site's errors in each precision, from `values`: a float32 trace on calibration tokens."""
     x = values[site[0].x].reshape(-1, site[0].x.width)
-    outputs = sum(matmul.width for matmul in site)
-    rows = np.concatenate([_some_rows(matmul, 1 + _ROWS * matmul.width // outputs) for matmul in site])
+    rows = _site_rows(site)
     with np.errstate(all="ignore"):
         gain, exact = _gain(graph, values, site), x @ rows.T
         rounding = Rounding(tuple(matmul.w.name for matmul in site), Precision(), _balance(x, rows))
@@ -66,7 +65,22 @@ def estimate(
             noise = _RMS_PER_MEAN * np.abs(a @ b.T - exact).reshape(len(gain), -1).mean(axis=1)
             return np.asarray(np.nan_to_num(gain * noise, nan=0, posinf=1e9))
 
-        return [Estimate(dataclasses.replace(rounding, precision=p, tokens=x), errors(p)) for p in precisions]
+        def compensating(precision: Precision) -> Rounding:
+            # At 8 bits it would not pay: a block is judged by its worst token, whatever the sample.
+            is_coarse = precision.weights and precision.weights.number.bits < 8
+            return dataclasses.replace(rounding, precision=precision, tokens=x if is_coarse else None)
+
+        return [Estimate(compensating(precision), errors(precision)) for precision in precisions]
+
+
+def balance_of(site: Site, x: Array) -> Array:
+    """The factors that balance a site's weights against `x`, some rows of its input."""
+    return _balance(x, _site_rows(site))
+
+
+def _site_rows(site: Site) -> Array:
+    outputs = sum(matmul.width for matmul in site)
+    return np.concatenate([_some_rows(matmul, 1 + _ROWS * matmul.width // outputs) for matmul in site])
 
 
 def _rms(values: Array, axis: int = -1) -> Array:

@@ -5,12 +5,12 @@ sample's worst token must hold it with a margin.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ffncc.backend import find_backend
+from ffncc.backend import Abilities, find_backend
 from ffncc.compiler.check import Reference
 from ffncc.compiler.planner.cost import CostModel
 from ffncc.compiler.planner.estimate import find_sites
@@ -27,6 +27,7 @@ from ffncc.passes.gelu import cheapest_form, forms_of
 from ffncc.passes.guard import add_guard, squared_error
 from ffncc.passes.quantize import precisions
 from ffncc.runtime.report import Trial
+from ffncc.support.errors import InputError
 from ffncc.support.options import DEFAULT_TOLERANCE, Options
 
 # Real layers lose up to 0.76% in bfloat16, so from here up it needs no sample.
@@ -74,10 +75,20 @@ def plans(graph: Graph, options: Options) -> Iterator[Plan]:
     return Search(graph, options).plans(options.tolerance)
 
 
+def simplify(graph: Graph, abilities: Abilities) -> list[PassResult]:
+    """Runs the passes that settle which matmuls there are."""
+    foreign = () if BYTES in abilities.precisions else (SPELL_OUT_BYTES,)
+    return run_passes(graph.expanded(), (*foreign, *SIMPLIFY))
+
+
 class Search:
     """The search for one graph's plans. It can be reused for any tolerance up to that of `options`."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
+        if name := options.limit_name:
+            raise InputError(
+                f"{name} is for a whole model, as load_model or --whole gives; give a block a tolerance"
+            )
         self.options = options
         self.abilities = find_backend(options.backend).abilities(options)
         self.sampled = options.sample is not None
@@ -86,8 +97,7 @@ class Search:
             self.notes.append("this backend has no guard, so it got the exact weights that the guard held")
             graph = graph.guard.exact
         self.reference = reference_for(graph, options.sample)
-        foreign = () if BYTES in self.abilities.precisions else (SPELL_OUT_BYTES,)
-        self.simplified = run_passes(graph.expanded(), (*foreign, *SIMPLIFY))
+        self.simplified = simplify(graph, self.abilities)
         self.graph = self.simplified[-1].graph
         functions = (n.function for n in self.graph.nodes if isinstance(n, Activation) and not n.form)
         self.function = next(filter(forms_of, functions), None)
@@ -99,12 +109,10 @@ class Search:
         self.typical = self.reference if self.sampled else made_up(self.graph)
         self.frontier = self._frontier()
         self._calibrator: Calibrator | None = None
-        self.ceilings: Sequence[float] = ()  # for the guard, if the block is part of a model
 
-    def plans(self, tolerance: float, fastest: int | None = None) -> Iterator[Plan]:
-        """Yields plans, fastest first. With `fastest`, it tries one for each of `frontier[fastest:]`."""
-        variants = [self._variants(base, tolerance) for base in (*self.frontier[fastest:], Candidate())]
-        line = [each for group in variants for each in (group if fastest is None else group[-1:])]
+    def plans(self, tolerance: float) -> Iterator[Plan]:
+        """Yields plans, fastest first."""
+        line = [each for base in (*self.frontier, Candidate()) for each in self._variants(base, tolerance)]
         trials = [self._estimated(candidate, tolerance) for candidate in line]
         waiting = [place for place in range(len(line) - 1) if not trials[place].verdict]
         waiting.sort(key=lambda place: trials[place].time)
@@ -154,7 +162,7 @@ class Search:
         passes = approximate(self.options.gelu, candidate.gelu_budget, candidate.roundings)
         steps = run_passes(self.graph, passes)
         exact, lossy, calibration = self.safest[0].graph, steps[-1].graph, None
-        squares = self.abilities.guards and squared_error(exact, lossy, candidate.roundings, self.ceilings)
+        squares = self.abilities.guards and squared_error(exact, lossy, candidate.roundings)
         if squares:
             self._calibrator = self._calibrator or Calibrator(self.typical)
             calibration = self._calibrator.calibrate(lossy, squares, tolerance)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from ffncc.cache import digest
 from ffncc.compiler.built import Built
-from ffncc.hosts.candidates import compile_alone
+from ffncc.hosts.blocks import compile_alone
 from ffncc.hosts.plan import fingerprints
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Graph, Guard, Node, Pointwise

@@ -1,6 +1,5 @@
 """Groups of sites as subgraphs for the planner, and the check of a kernel against the code it replaces."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +35,7 @@ class SiteGroup:
             raise InputError(
                 f"target is {target!r}, but the model is on {device}; move it first, or leave out target"
             )
-        options = dataclasses.replace(Options.parse({**settings, "target": target}), sample=None)
+        options = Options.parse({**settings, "target": target}).for_block()
         graph = _side_by_side([site.graph for site in sites])
         scope = partial(torch.cuda.device, device if on_gpu else -1)
         return cls(sites, Subgraph(graph, options, scope, decodes))

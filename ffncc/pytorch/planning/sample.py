@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
+from ffncc.compiler.budget.quality import Results
 from ffncc.frontends.terms.arguments import mapped
 from ffncc.hosts.outputs import Outputs, Padding
-from ffncc.hosts.quality import Results
 from ffncc.ir import Array
 from ffncc.pytorch.code.modules import is_transformers_model
 from ffncc.pytorch.code.patches import Patch, patched

@@ -1,0 +1,219 @@
+"""A `Model` of the IR as the planner sees it: its sample, its decisions, and a kernel for any choices."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffncc.backend import Abilities, ModelKernel
+from ffncc.compiler.budget.decisions import Alternative, Choices, Decision, worthwhile
+from ffncc.compiler.budget.narrowing import ENCODER_TOKENS, Narrowing, narrow_redo, with_quick_gelu
+from ffncc.compiler.budget.quality import Results
+from ffncc.compiler.budget.sample import GIVEN, SHIPPED, Split, shipped_texts, split_indices
+from ffncc.compiler.model_check import batch_of
+from ffncc.ir import Array, Format, Graph, Weight
+from ffncc.ir.model import Attend, Call, Lookup, Model, Step
+from ffncc.ir.model_reference import compute_step, run_steps
+from ffncc.support.batch import Batch
+from ffncc.support.errors import InputError
+from ffncc.support.interface import Interface
+from ffncc.support.limits import ANSWER_LIMITS, AnswerLimit
+from ffncc.support.options import Options
+from ffncc.support.progress import progress_bar
+
+SUITED_LIMITS = {
+    "embedder": "min_cosine",
+    "token embedder": "min_cosine",
+    "classifier": "max_logit_error",
+    "tagger": "max_logit_error",
+    "language model": "max_kl",
+}
+_JUDGED_AS = {
+    "min_cosine": "embeddings",
+    "max_logit_error": "scores",
+    "max_kl": "logits",
+    "tolerance": "states",
+}
+
+_FEWEST_TOKENS = 128  # in a sample
+_CALIBRATION_TOKENS = 1800  # No piece is begun after so many, since they run in NumPy.
+_MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
+# A step that has one row for each text waits for its weights in a short call, so it counts as this share of
+# one that has every token.
+_PER_TEXT_LOAD = 0.2
+_USUAL_KEYS = 256  # that a query meets, to weigh attention's time against the matmuls'
+# Roughly. Only their ratios matter, since each kind's effect is measured.
+_ATTENTION = {"bfloat16": (16, 1e-5), "int8": (8, 1e-4)}  # bits and variance
+_TABLES = {"int16": 1e-8, "int8u": 5e-5}
+# A narrower table saves only memory. All of a model's float32 bytes count as this share of its time.
+_MEMORY_SHARE = 0.5
+
+
+def limit_for(interface: Interface, options: Options) -> AnswerLimit:
+    """The limit that `options` put on a model with this interface."""
+    suited = SUITED_LIMITS[interface.task]
+    if (limit := options.answer_limit(suited)).name in set(ANSWER_LIMITS) - {suited}:
+        raise InputError(f"{limit.name} does not apply to this {interface.task}; set {suited} or quality")
+    return limit
+
+
+def results_of(answers: Array, limit: AnswerLimit) -> Results:
+    """A kernel's answers, where the limit's measure looks for them."""
+    fields: dict[str, Any] = {_JUDGED_AS[limit.name]: [answers]}
+    return Results("the answers", **fields)
+
+
+def pieces_of(batch: Batch, interface: Interface) -> list[Batch]:
+    """Cuts a batch so that no piece's answers take much memory."""
+    width = interface.width if interface.answers_tokens else 1
+    return list(batch.pieces(min(_MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE // width)))
+
+
+def split_sample(model: Model, sample: Any) -> Split[Batch]:
+    """Inputs with the same tokens count once, or one could be both planned on and held out."""
+    interface = model.interface
+    if sample is None and interface.text is None:
+        raise InputError("sample: the checkpoint has no tokenizer for ffncc's texts; give lists of token ids")
+    batch = batch_of(model, shipped_texts(interface.takes_pairs) if sample is None else sample, name="sample")
+    distinct = list(
+        {batch.ids[rows].tobytes(): rows for rows in batch.rows() if rows.stop > rows.start}.values()
+    )
+    if (tokens := sum(rows.stop - rows.start for rows in distinct)) < _FEWEST_TOKENS:
+        raise InputError(
+            f"sample: has {tokens} tokens in different inputs; give 400 or more inputs, or leave it out"
+        )
+
+    def part(indices: Array) -> list[Batch]:
+        ids, types = ([array[distinct[at]].tolist() for at in indices] for array in (batch.ids, batch.types))
+        return pieces_of(Batch.of(ids, types, batch.prompt_tokens), interface)
+
+    indices = split_indices(len(distinct))
+    calibration, steering, held_out = map(part, indices)
+    return Split(
+        calibration, steering, held_out, list(map(len, indices)), SHIPPED if sample is None else GIVEN
+    )
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    """A lowered model, how many changes each pass made to it, and its kernel."""
+
+    model: Model
+    changes: Counter[str]
+    kernel: ModelKernel
+
+
+class PlannableModel:
+    """A simplified model with its decisions. `exact` is its float32 kernel, and `build` makes others."""
+
+    def __init__(
+        self,
+        model: Model,
+        calibration: Sequence[Batch],
+        limit: AnswerLimit,
+        options: Options,
+        abilities: Abilities,
+        exact: ModelKernel,
+        build: Callable[[Model], ModelKernel],
+    ) -> None:
+        self.model, self.limit, self.options, self.abilities = model, limit, options, abilities
+        self._exact, self._build = exact, build
+        self._narrowings = self._study(calibration)
+        self.exact_time = sum(each.exact_time for each in self._narrowings.values())
+        self._steps: dict[Step, Decision] = {}
+        for layer, step in enumerate(model.steps):
+            if alternatives := self._alternatives(step):
+                self._steps[step] = Decision(type(step).__name__, layer, alternatives)
+        self.decisions = [d for each in self._narrowings.values() for d in each.decisions]
+        self.decisions += self._steps.values()
+        self._tables: dict[tuple[Weight, Format], Weight] = {}
+
+    def expected(self, piece: Batch) -> Results:
+        return results_of(self._exact(piece), self.limit)
+
+    def run(self, built: PlannedModel, piece: Batch) -> Results:
+        return results_of(built.kernel(piece), self.limit)
+
+    def build(self, choices: Choices, is_probe: bool) -> PlannedModel:
+        changes: Counter[str] = Counter()
+        has_bytes = any(each.bits <= 8 for each in choices.values())
+        redo = narrow_redo(self.abilities) if has_bytes else None
+
+        def lowered(graph: Graph) -> Graph:
+            results = self._narrowings[graph].lowered(choices, self.options.gelu, redo)
+            changes.update(result.name for result in results for _ in result.changes)
+            return results[-1].graph
+
+        steps = tuple(self._narrowed(step, choices) for step in self.model.steps)
+        model = dataclasses.replace(self.model, steps=steps).with_graphs(lowered)
+        return PlannedModel(model, changes, self._build(model))
+
+    def _narrowed(self, step: Step, choices: Choices) -> Step:
+        if step not in self._steps or not (chosen := choices.get(self._steps[step])):
+            return step
+        if isinstance(step, Attend):
+            return dataclasses.replace(step, precision=chosen.form)
+        assert isinstance(step, Lookup)
+        if (key := (step.table, chosen.form)) not in self._tables:
+            self._tables[key] = step.table.rounded(chosen.form)
+        return dataclasses.replace(step, table=self._tables[key])
+
+    def _study(self, calibration: Sequence[Batch]) -> dict[Graph, Narrowing]:
+        model, narrowings = self.model, {}
+        with progress_bar("Studying the layers", 2 * len(model.graphs)) as show:
+            show(0, "running the sample")
+            inputs = self._record(calibration)
+            calls = [(layer, step) for layer, step in enumerate(model.steps) if isinstance(step, Call)]
+            for done, graph in enumerate(model.graphs):
+                show(len(model.graphs) + done, graph.name)
+                layers, steps = zip(*(call for call in calls if call[1].graph is graph), strict=True)
+                per_text = model.types[steps[0].outputs[0]].per_text
+                tokens = None if per_text or model.interface.task == "language model" else ENCODER_TOKENS
+                if model.interface.task == "language model" and steps[0] is model.steps[-1]:
+                    tokens = 1  # Generation runs the output layer only on each prompt's last token.
+                rows = [np.concatenate(columns) for columns in zip(*inputs.pop(graph), strict=True)]
+                load = len(steps) * (_PER_TEXT_LOAD if per_text else 1)
+                tokens = self.options.tokens or tokens
+                narrowings[graph] = Narrowing(graph, rows, self.abilities, layers[0], tokens, load)
+        return narrowings
+
+    def _record(self, calibration: Sequence[Batch]) -> dict[Graph, list[list[Array]]]:
+        """Runs the model in NumPy, and gives the inputs of each call of each graph."""
+        inputs: dict[Graph, list[list[Array]]] = defaultdict(list)
+        quick, tokens = {graph: with_quick_gelu(graph) for graph in self.model.graphs}, 0
+        for batch in calibration:
+
+            def run(step: Step, values: list[Array], batch: Batch = batch) -> list[Array]:
+                if isinstance(step, Call):
+                    inputs[step.graph].append(values)
+                    if step is self.model.steps[-1]:
+                        return [np.zeros(0)] * len(step.outputs)  # Nothing reads them.
+                    step = dataclasses.replace(step, graph=quick[step.graph])
+                return compute_step(step, values, batch, np.float32)
+
+            run_steps(self.model, run)
+            if (tokens := tokens + len(batch.ids)) >= _CALIBRATION_TOKENS:
+                break
+        return inputs
+
+    def _alternatives(self, step: Step) -> tuple[Alternative, ...]:
+        if isinstance(step, Attend) and not step.only:
+            time = (
+                2 * min(_USUAL_KEYS, self.model.interface.max_length) * self.model.types[step.inputs[0]].width
+            )
+            self.exact_time += time
+            savings = {name: time * (1 - share) for name, share in self.abilities.attention.items()}
+            forms = (
+                Alternative(name, _ATTENTION[name][0], saved, _ATTENTION[name][1])
+                for name, saved in savings.items()
+            )
+            return worthwhile(forms, time)
+        if isinstance(step, Lookup) and step.by == "id" and self.abilities.precisions:
+            bit = _MEMORY_SHARE * self.exact_time * step.table.values.size / self.model.parameters / 32
+            held, bits = step.table.number.bits, {name: Format(name).number.bits for name in _TABLES}
+            forms = (Alternative(Format(n), bits[n], bit * (held - bits[n]), _TABLES[n]) for n in _TABLES)
+            return worthwhile(forms, bit * held)
+        return ()

@@ -1,0 +1,117 @@
+"""Limits on a whole model's answers, and the promise that a check on held-out inputs supports."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffncc.support.arrays import Array
+
+# What each quality stands for, by the limit that suits the model.
+QUALITIES = {
+    "high": {"min_cosine": 0.999, "max_logit_error": 0.2, "max_kl": 0.005},
+    "fast": {"min_cosine": 0.99, "max_logit_error": 1.0, "max_kl": 0.05},
+}
+ANSWER_LIMITS = tuple(QUALITIES["high"])
+PROMISED_SHARE = 0.99  # of the inputs that are like the sample
+RISK = 0.05  # the chance that a plan which breaks the promise passes its check
+
+_SUMMARIES = {
+    "min_cosine": "least cosine {:.6f}",
+    "max_logit_error": "worst logit error {:.3g}",
+    "max_kl": "mean KL {:.3g}",
+    "tolerance": "worst relative error {:.2e}",
+}
+
+
+@dataclass(frozen=True)
+class AnswerLimit:
+    """A bound on how far a model's answers may move. `name` is one of `ANSWER_LIMITS`, or `tolerance`."""
+
+    name: str
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value:g}"
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether it bounds the mean over all tokens, and not each input."""
+        return self.name == "max_kl"
+
+    def amplitude(self, values: Array | float) -> Array:
+        """Converts values of the limit's measure to sizes that grow in step with rounding noise."""
+        values = np.asarray(values, np.float64)
+        if self.name in ("min_cosine", "max_kl"):
+            values = np.sqrt(2 * np.maximum(1 - values if self.name == "min_cosine" else values, 0))
+        return np.where(np.isnan(values), np.inf, values)
+
+    def shares(self, values: Array | float) -> Array:
+        """How much of the limit each value uses, by amplitude. Past 1 it is broken."""
+        return np.asarray(self.amplitude(values) / self.amplitude(self.value))
+
+    def summary(self, values: Array) -> float:
+        """The one figure that the limit bounds: the mean of the values, or the worst."""
+        return float(values.mean() if self.is_mean else values[self.shares(values).argmax()])
+
+    def describe(self, summary: float) -> str:
+        return _SUMMARIES[self.name].format(summary)
+
+
+@dataclass(frozen=True)
+class Promise:
+    """The evidence that a plan holds its limit.
+
+    `measured` is the limit's figure on `held_out` inputs, which had no part in making the plan. They were
+    used to check so many plans, this one included. If there were none, it is from the inputs `planned_on`.
+    """
+
+    limit: AnswerLimit
+    measured: float
+    held_out: int
+    planned_on: int
+    checks: int
+    sample: str  # where the inputs came from
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Promise":
+        return cls(**{**fields, "limit": AnswerLimit(**fields["limit"])})
+
+    @property
+    def supported_share(self) -> float:
+        """The share of inputs like the sample that is within the limit, with 95% confidence.
+
+        A plan for which it is smaller passes all n inputs with a chance of at most shareⁿ, at each check.
+        """
+        return math.pow(RISK / self.checks, 1 / self.held_out) if self.held_out else 0
+
+    def rows(self) -> list[tuple[str, str]]:
+        """Lines for a report, each as a heading and what follows it."""
+        figure = self.limit.describe(self.measured)
+        planned = f"{self.sample}: {self.planned_on} to plan on, and {self.held_out} held out"
+        where = f"{self.held_out} held-out inputs" if self.held_out else "the inputs that it was planned on"
+        tries = f", after {self.checks - 1} faster plans failed there" * (self.checks > 1)
+        return [
+            (
+                "limit",
+                f"{self.limit}: {figure} on {where}{tries.replace(' 1 faster plans', ' a faster plan')}",
+            ),
+            ("sample", planned),
+            ("promise", self._claim()),
+        ]
+
+    def _claim(self) -> str:
+        if not self.held_out:
+            return (
+                "none for other inputs, since the sample could not be split; give several texts or examples"
+            )
+        if self.limit.is_mean:
+            return "the limit holds for the mean over all held-out tokens"
+        share = min(self.supported_share, PROMISED_SHARE)
+        claim = f"{math.floor(100 * share + 1e-9)} in 100 inputs like the sample are within the limit"
+        if share == PROMISED_SHARE:
+            return f"{claim}, with 95% confidence"
+        needed = math.ceil(math.log(RISK / self.checks, PROMISED_SHARE) / 10) * 10
+        return f"so few support only that {claim}; 99 in 100 takes {needed} held-out inputs"
