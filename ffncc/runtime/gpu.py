@@ -56,7 +56,7 @@ def with_notes(stored: list[str], found: list[str]) -> list[str]:
 
 
 def stored_weights(file: Reader, header: Header) -> list[Weight]:
-    """As views of the file."""
+    """Copies of a GPU block's weights."""
     parts = header["weight_names"], header["builds"][0]["weights"], described_weights(header["graph"])
     return [
         Weight(str(label), file.section(where).view(_DTYPES[dtype]).reshape(shape), format)

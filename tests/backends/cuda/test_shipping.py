@@ -11,7 +11,7 @@ import pytest
 import ffncc
 from ffncc import emit
 from ffncc.cli import main
-from ffncc.runtime.container import Reader
+from ffncc.runtime.container import reading
 from ffncc_backends.tvm.cuda import driver, nvrtc, tiles
 from ffncc_backends.tvm.cuda.schedules import LIBRARY
 from tests.backends.cuda import stand_ins
@@ -55,8 +55,8 @@ def test_a_file_is_built_with_no_gpu_and_then_runs_on_one_of_any_architecture(
             ffncc.load_compiled(tmp_path / "b.ffn")
     finally:
         emulator.controls.set_start_status(0)
-    file = Reader(tmp_path / "b.ffn")
-    cubins = [file.section(where).tobytes() for where in file.header["builds"][0]["cubins"].values()]
+    with reading(tmp_path / "b.ffn") as file:
+        cubins = [file.section(where).tobytes() for where in file.header["builds"][0]["cubins"].values()]
     assert len(cubins) == 12 and all(each.startswith(b"\x7fELF") and b"sm_120" in each for each in cubins)
 
     stand_ins.connect(monkeypatch, emulator)
