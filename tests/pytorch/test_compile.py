@@ -324,6 +324,13 @@ def rotary(h, table, change=lambda straight: None):
     return straight + torch.cat((-heads[..., 5:], heads[..., :5]), dim=-1) * table.sin().unsqueeze(1)
 
 
+def test_a_rotary_embedding_joins_the_kernel_of_its_projection(caplog):
+    model = tiny.make_model("llama", num_hidden_layers=2)
+    with caplog.at_level("INFO", "ffncc"):
+        assert error(compiled(model)(ids(2, 5)).logits, model(ids(2, 5)).logits) < 1e-4
+    assert any(line.split().count("rotated") == 2 and "linear" in line for line in caplog.messages)
+
+
 HIDING = {
     "where": lambda h, bad: torch.where(bad.isfinite(), h + bad, 0.0),
     "masked_fill": lambda h, bad: (h * bad).masked_fill(~bad.isfinite(), 1.0),

@@ -24,6 +24,8 @@ _COLLECTORS = "transformers.utils.output_capturing"
 
 @dataclass(frozen=True, eq=False)
 class _MixtureCode(BlockCode):
+    """A mixture's `forward`, which may also return its router's scores."""
+
     router: nn.Module
     gives_scores: bool
 
