@@ -114,7 +114,7 @@ def build(graph: Graph, options: Options) -> NumpyKernel:
 
 def build_model(model: Model, options: Options) -> NumpyModel:
     _require_native(options)
-    return (NumpyDecoder if model.interface.task == "language model" else NumpyModel)(model)
+    return (NumpyDecoder if model.decodes else NumpyModel)(model)
 
 
 def abilities(options: Options) -> Abilities:

@@ -169,13 +169,17 @@ class TextTokenizer:
 
 
 def _without_repeats(text: str, size: int) -> str:
-    """Drops the copies that follow the second run of `size` characters, which has added no token.
+    """Drops what only repeats the second run of `size` characters, which has added no token.
 
-    So megabytes of spaces, or one endless word, need not be tokenized.
+    So megabytes of spaces, or of one endless word, need not be tokenized.
     """
-    run, end = text[size : 2 * size], 2 * size
-    while text.startswith(run, end):
-        end += size
+    end = 2 * size
+    period = text.find(text[size:end], size + 1, end + size) - size
+    if period < 0:
+        return text
+    repeated = text[end - size // period * period : end]
+    while text.startswith(repeated, end):
+        end += len(repeated)
     return text[: 2 * size] + text[end:]
 
 

@@ -105,6 +105,18 @@ def test_compile_verify_and_explain_take_a_whole_model(ffncc, folder, texts, tmp
     assert all(part in page for part in ("drop dead tokens", "only=first", "<svg", "more like it"))
 
 
+def test_a_saved_model_runs_and_is_verified_against_its_checkpoint(ffncc, folder, texts, tmp_path):
+    saved = tmp_path / "tagger.ffn"
+    assert ffncc("compile", folder("tagger"), "--whole", "-o", saved).status == 0
+    answers = json.loads(ffncc("run", saved, "--text", texts, "--threads", 1, "--json").out)["y"]
+    for ours, theirs in zip(answers, expected(folder("tagger"), LINES), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+    assert "on 4 given texts" in ffncc("verify", saved, "--text", texts).out
+    assert ffncc("verify", saved).status == 0
+    assert "is already compiled, so --backend" in ffncc("run", saved, "--text", texts, *NUMPY).err
+    assert "--input is for a block" in ffncc("run", saved, "--input", "1,2").err
+
+
 @pytest.mark.parametrize(
     ("head", "arguments", "message"),
     [

@@ -163,7 +163,7 @@ def test_long_texts_and_pairs_are_cut_as_transformers_cuts_them(compiled, case, 
     check()
 
 
-@pytest.mark.parametrize("filler", ["the sea ", "x", " "])
+@pytest.mark.parametrize("filler", ["the sea ", "abcdefg", " "])
 def test_a_text_of_100_megabytes_is_cut_quickly(compiled, filler):
     f = compiled("bert", "reranker")
     huge, short = (f"sand {filler * (size // len(filler))} cat" for size in (100_000_000, 1000))

@@ -12,7 +12,7 @@ import ffncc
 from examples.embed_parquet import embed_folder
 from tests import tiny_checkpoints as tiny
 
-BACKENDS = ["numpy", "onnx"]
+BACKENDS = ["numpy", "onnx", "tvm"]
 
 
 def test_a_loaded_model_can_be_pickled(checkpoint, compiled):
