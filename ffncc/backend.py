@@ -87,8 +87,11 @@ class DecodingKernel(ModelKernel, Protocol):
 
     def new_cache(self) -> KeyValueCache: ...
 
-    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache]) -> Array:
-        """Appends each text's tokens to its cache, and gives the logits after its last, as a row."""
+    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache], best: int = 0) -> Array:
+        """Appends each text's tokens to its cache, and gives the logits after its last, as a row.
+
+        With `best`, only so many of the largest need be right. The others are then sure to be lower than those.
+        """
 
 
 Schedule = Mapping[str, int]

@@ -81,7 +81,7 @@ class NumpyDecoder(NumpyModel):
     def new_cache(self) -> KeyValueCache:
         return NumpyCache()
 
-    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache]) -> Array:
+    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache], best: int = 0) -> Array:
         texts = zip(caches, batch.rows(), strict=True)
         return np.stack([self._extend(cache, batch.ids[rows]) for cache, rows in texts])
 

@@ -20,6 +20,7 @@ from ffncc.ir.model import Attend, Call, Lookup, Model
 from ffncc.passes import SIMPLIFY, pipeline
 from ffncc.passes.driver import Pass, run_passes
 from ffncc.passes.quantize import precision_of, precisions
+from ffncc.passes.shortlist import SHORTLIST_PRECISION, add_shortlist
 from ffncc.runtime.container import Writer
 from ffncc.runtime.model import CompiledModel
 from ffncc.runtime.model_probes import ModelProbes
@@ -171,11 +172,11 @@ def _build_planned(
     )
     spent = spend(plannable, sample, limit)
     del plannable, exact  # They hold more memory than the result does.
-    lowered, kernel = (
-        LoweredModel(spent.built.model, simplified.changes + spent.built.changes),
-        spent.built.kernel,
-    )
-    if build or (options.target, options.remote) != (here.target, here.remote):
+    planned, kernel = spent.built.model, spent.built.kernel
+    if SHORTLIST_PRECISION in abilities.precisions:
+        planned = add_shortlist(planned, simplified.model)
+    lowered = LoweredModel(planned, simplified.changes + spent.built.changes)
+    if build or planned.shortlist or (options.target, options.remote) != (here.target, here.remote):
         kernel = build(lowered.model) if build else build_kernel(lowered.model, options)
     result, tolerance = _check_planned(reference, lowered.model, kernel, bool(spent.choices))
     report = model_report(reference, lowered, kernel, options, result)

@@ -17,11 +17,22 @@ def drop_dead_tokens(model: Model) -> Model:
     return dataclasses.replace(model, steps=tuple(steps))
 
 
-def next_token_model(model: Model) -> Model:
-    """The model that gives only the logits after each text's last token. It shares `model`'s graphs."""
+def next_token_models(model: Model) -> list[Model]:
+    """The model that gives only the logits after each text's last token, then the same by its shortlist.
+
+    They share `model`'s graphs.
+    """
     last = Pool((f"{model.output}.next",), (model.output,), "last")
     interface = dataclasses.replace(model.interface, task="classifier")
-    return drop_dead_tokens(Model(model.name, (*model.steps, last), interface))
+    whole = drop_dead_tokens(Model(model.name, (*model.steps, last), interface))
+    if not model.shortlist:
+        return [whole, whole]
+    renamed = dict(zip(model.steps[-1].inputs, whole.steps[-1].inputs, strict=True))
+    steps = (
+        dataclasses.replace(s, inputs=tuple(renamed.get(name, name) for name in s.inputs))
+        for s in model.shortlist
+    )
+    return [whole, dataclasses.replace(whole, steps=(*whole.steps[:-1], *steps))]
 
 
 def _move_one_choice(steps: list[Step]) -> list[Step] | None:

@@ -154,8 +154,8 @@ class Pool(Step):
 
     `root` is their sum over the square root of their count, and `weighted` their mean with each token's
     position plus 1 as its weight. With `skips_prompt`, the prompt's tokens are left out, and with
-    `padding_id` so are tokens of that id at a text's end. If that leaves none, a sum is 0, and `first` or
-    `last` is token 0.
+    `padding_id` so are tokens of that id at a text's end. If that leaves none, `first` is token 0, and
+    so is `last` with a `padding_id`; otherwise `last` is zeros, like a sum.
     """
 
     kind: Literal["first", "last", "mean", "max", "root", "weighted"]
@@ -167,13 +167,31 @@ class Pool(Step):
         return [ValueType(inputs[0].width, per_text=True)]
 
 
+@dataclass(frozen=True, eq=False)
+class Refine(Step):
+    """x @ tableᵀ, given x and an upper bound on each product. Those that cannot be among the largest, of which
+    the caller says how many it wants, may keep their bounds."""
+
+    table: Weight
+
+    def output_types(self, inputs: list[ValueType], interface: Interface) -> list[ValueType]:
+        self._require(
+            [each.width for each in inputs] == list(self.table.shape[::-1]), "x, and a bound for each row"
+        )
+        return inputs[1:]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A whole model: steps from token ids to answers. The answers are the last step's first output."""
+    """A whole model: steps from token ids to answers. The answers are the last step's first output.
+
+    A language model's `shortlist` can take the place of its last step where only the largest logits matter.
+    """
 
     name: str
     steps: tuple[Step, ...]
     interface: Interface
+    shortlist: tuple[Step, ...] = ()
 
     def __post_init__(self) -> None:
         expected = ValueType(self.interface.width, not self.interface.answers_tokens)
@@ -214,8 +232,11 @@ class Model:
 
     @cached_property
     def all_weights(self) -> tuple[Weight, ...]:
-        """`weights`, followed by those that only the guards' exact graphs read."""
-        return tuple(dict.fromkeys([*self.weights, *(w for graph in self.graphs for w in graph.all_weights)]))
+        """`weights`, followed by those that only the guards' exact graphs or the shortlist read."""
+        exact = (weight for graph in self.graphs for weight in graph.all_weights)
+        return tuple(
+            dict.fromkeys([*self.weights, *exact, *(w for step in self.shortlist for w in step.weights)])
+        )
 
     @property
     def decodes(self) -> bool:
@@ -238,12 +259,17 @@ class Model:
     def without_weights(self) -> "Model":
         """The model with a placeholder for each of `all_weights`, for work that needs only its structure."""
         empty = {weight: Weight.zeros(weight.name, *weight.facts) for weight in self.all_weights}
-        model = self.with_graphs(
-            lambda g: from_record(to_record(g), [empty[w] for w in g.all_weights], g.name)
-        )
+        graphs = {
+            graph: from_record(to_record(graph), [empty[weight] for weight in graph.all_weights], graph.name)
+            for graph in {step.graph for step in (*self.steps, *self.shortlist) if isinstance(step, Call)}
+        }
 
         def emptied(step: Step) -> Step:
             changes: dict[str, Any] = {k: empty[v] for k, v in vars(step).items() if isinstance(v, Weight)}
-            return dataclasses.replace(step, **changes)
+            return dataclasses.replace(
+                step, **({"graph": graphs[step.graph]} if isinstance(step, Call) else changes)
+            )
 
-        return dataclasses.replace(self, steps=tuple(map(emptied, model.steps)))
+        return Model(
+            self.name, tuple(map(emptied, self.steps)), self.interface, tuple(map(emptied, self.shortlist))
+        )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from ffncc.ir.model import Attend, Call, Lookup, Model, Pool, Positions, Step
+from ffncc.ir.model import Attend, Call, Lookup, Model, Pool, Positions, Refine, Step
 from ffncc.ir.reference import outputs_of
 from ffncc.ir.weights import Weight
 from ffncc.support.arrays import Array
@@ -43,6 +43,8 @@ def compute_step(step: Step, inputs: list[Array], batch: Batch, dtype: npt.DType
             return [batch.positions[:, None].astype(dtype)]
         case Call():
             return outputs_of(step.graph, *inputs, dtype=dtype)
+        case Refine():
+            return [inputs[0] @ step.table.dense(dtype).T]
         case Attend():
             q, *others = inputs
             texts = [
@@ -114,6 +116,8 @@ def _pool(step: Pool, rows: Array, ids: Array, prompt_tokens: int) -> Array:
         len(rows) if step.padding_id is None else np.flatnonzero(ids != step.padding_id).max(initial=-1) + 1
     )
     positions = np.arange(prompt_tokens * step.skips_prompt, stop)
+    if step.kind == "last" and step.padding_id is None and not len(positions):
+        return np.zeros_like(rows[0])
     if step.kind in ("first", "last"):
         return np.asarray(rows[positions[0 if step.kind == "first" else -1] if len(positions) else 0])
     if step.kind == "max":

@@ -58,6 +58,7 @@ class ModelPort(IntEnum):
     PROMPT_TOKENS = 4  # a count
     CACHES = 5  # 0, or the `CacheField` words of each text
     FLOW = 6
+    BEST = 7  # a count, for BEST_LOGITS
 
 
 class Flow(IntEnum):
@@ -65,6 +66,7 @@ class Flow(IntEnum):
 
     ANSWERS = 0
     NEXT_LOGITS = 1  # after each text's last token
+    BEST_LOGITS = 2  # the same, but all but the BEST largest may be too high, yet lower than those
 
 
 class ModelSetting(IntEnum):

@@ -65,10 +65,12 @@ class NativeModel(NativeCode):
         longest = len(batch.ids) if texts == 1 else int(batch.lengths.max())
         return self._answers(batch, rows, longest, Flow.ANSWERS)
 
-    def _answers(self, batch: Batch, rows: int, longest: int, flow: Flow, caches: int = 0) -> Array:
+    def _answers(
+        self, batch: Batch, rows: int, longest: int, flow: Flow, caches: int = 0, best: int = 0
+    ) -> Array:
         answers = np.empty((rows, self.build.ports.outputs[0]), FLOAT32)
         arrays = map(data_pointer, (batch.ids, batch.types, batch.offsets, answers))
-        ports = _pack_ports(*arrays, batch.prompt_tokens, caches, flow)
+        ports = _pack_ports(*arrays, batch.prompt_tokens, caches, flow, best)
         self._enter(ports, len(batch), longest * self.build.settings[ModelSetting.TOKEN_SCRATCH])
         return answers
 
@@ -77,8 +79,8 @@ class NativeModel(NativeCode):
             raise UnsupportedError("only a causal language model keeps a cache of keys and values")
         return PagedCache(page_bytes)
 
-    def next_logits(self, batch: Batch, caches: Sequence[PagedCache]) -> Array:
-        """The logits have the same bits as the last row of a call on the whole text."""
+    def next_logits(self, batch: Batch, caches: Sequence[PagedCache], best: int = 0) -> Array:
+        """Without `best`, the logits have the same bits as the last row of a call on the whole text."""
         offsets = batch.offsets.tolist()
         lengths = [
             cache.length + stop - start
@@ -87,7 +89,8 @@ class NativeModel(NativeCode):
         for cache, length in zip(caches, lengths, strict=True):
             cache.reserve(length)
         table = np.array([(cache.address, cache.length) for cache in caches], np.int64)
-        logits = self._answers(batch, len(caches), max(lengths), Flow.NEXT_LOGITS, data_pointer(table))
+        flow = Flow.BEST_LOGITS if best else Flow.NEXT_LOGITS
+        logits = self._answers(batch, len(caches), max(lengths), flow, data_pointer(table), best)
         for cache, length in zip(caches, lengths, strict=True):
             cache.length = length
         return logits

@@ -46,7 +46,7 @@ class Watched:
         self.caches.append(weakref.ref(cache := self.kernel.new_cache()))
         return cache
 
-    def next_logits(self, batch, caches):
+    def next_logits(self, batch, caches, best=0):
         self.steps.append(batch.lengths.tolist())
         logits = self.kernel.next_logits(batch, caches)
         if len(self.steps) == self.interrupted_at:

@@ -137,7 +137,8 @@ class TextGenerator:
                     running.append(self._begin(waiting.popleft(), settings))
                 pieces: list[Piece] = []
                 stepped, batch = self._next_batch(running)
-                logits = self._kernel.next_logits(batch, [each.cache for each in stepped])
+                best = max([each.choose.best for each in stepped])
+                logits = self._kernel.next_logits(batch, [each.cache for each in stepped], best)
                 for at, each in enumerate(stepped):
                     if each.unread:
                         continue

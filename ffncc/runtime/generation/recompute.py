@@ -39,7 +39,7 @@ class RecomputingKernel:
     def new_cache(self) -> KeyValueCache:
         return _TokensSoFar()
 
-    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache]) -> Array:
+    def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache], best: int = 0) -> Array:
         logits = []
         for cache, rows in zip(caches, batch.rows(), strict=True):
             assert isinstance(cache, _TokensSoFar)

@@ -11,6 +11,7 @@ from ffncc.support.errors import AccuracyError
 
 _GROUPS = 1024  # of logits, whose maxima bound the kth largest
 _FLOOR_STEP = 32  # Top-p sorts only the weights above a floor, which falls by this until they are enough.
+_MOST_BEST = 256  # For more, reading only the rows that matter saves nothing.
 _BLOCK = 256  # weights that a draw sums at once, since a running sum takes one at a time
 
 
@@ -23,6 +24,17 @@ class TokenChooser:
         self._seen = np.unique(prompt) if settings.repetition_penalty != 1 else None
         self._ends = [token for token in settings.eos_token_id if token < vocabulary]
         self._until_ends = settings.min_new_tokens
+
+    @property
+    def best(self) -> int:
+        """How many of the largest logits the next choice can depend on; 0 if the settings allow any."""
+        settings = self._settings
+        count = settings.top_k if settings.samples else 1
+        if not 0 < count <= _MOST_BEST or settings.repetition_penalty < 1:
+            return 0
+        return (
+            count + (0 if self._seen is None else len(self._seen)) + len(self._ends) * bool(self._until_ends)
+        )
 
     def __call__(self, logits: Array) -> int:
         """The next token. This may change `logits`."""

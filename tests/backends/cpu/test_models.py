@@ -9,12 +9,16 @@ from ffncc.ir import Bias, Format, Graph, Input, MatMul, Weight
 from ffncc.ir.model import Attend, Call, Lookup, Model, Pool, Positions
 from ffncc.ir.model_reference import answers_of
 from ffncc.ir.numbers import BFLOAT16
+from ffncc.passes import pipeline
+from ffncc.passes.driver import run_passes
 from ffncc.passes.fuse import fuse
+from ffncc.passes.quantize import Rounding
+from ffncc.passes.shortlist import add_shortlist
 from ffncc.support.batch import Batch
 from ffncc.support.interface import Interface
 from ffncc.support.machine import COMMON_L2_BYTES
 from ffncc_backends.tvm.cpu.model_kernel import CpuModel
-from tests.backends.cpu.kernels import runnable
+from tests.backends.cpu.kernels import INT8, runnable
 
 VOCABULARY, MAX_LENGTH = 50, 700
 LENGTHS = (1, 2, 15, 16, 17, 25, 49, 257, 600)
@@ -208,3 +212,31 @@ def test_equal_layers_share_their_code_and_keep_their_weights():
     model = model_of([*steps, dataclasses.replace(steps[1], outputs=("y",), inputs=("x3",))], 24)
     assert len(built(model).blocks) == 1
     assert_close(model, Batch.of(texts()), 1e-5)
+
+
+@pytest.mark.parametrize("best", [1, 7, 300, 5000])
+def test_a_shortlist_gives_the_largest_logits_exactly(best):
+    words, width = 2999, 70
+    table = normal("table", words, width)
+    steps = (
+        Lookup(("x",), (), table, "id"),
+        Attend(("mixed",), ("x", "x", "x"), 1, 1, 0.1, causal=True),
+        Call(("y",), ("mixed",), Graph(MatMul(Input("x", width), normal("w", words, width)))),
+    )
+    exact = Model("test", steps, Interface("language model", words, words, MAX_LENGTH))
+    rounded = exact.with_graphs(
+        lambda g: run_passes(g, pipeline(roundings=[Rounding(("w",), INT8)]))[-1].graph
+    )
+    model = add_shortlist(rounded, exact)
+    batch, kernel = Batch.of([[token] for token in range(VOCABULARY)]), built(model)
+    found = kernel.next_logits(batch, [kernel.new_cache() for _ in range(len(batch))], best)
+    expected = answers_of(exact, batch)
+    largest = np.argsort(-expected)[:, :best]
+    # The rows are 16-bit integers.
+    np.testing.assert_allclose(
+        np.sort(found)[:, ::-1][:, :best], np.take_along_axis(expected, largest, 1), atol=0.01
+    )
+    np.testing.assert_allclose(
+        *(np.take_along_axis(each, largest, 1) for each in (found, expected)), atol=0.01
+    )
+    assert best > 7 or np.mean(np.abs(found - expected) < 0.01) < 0.25

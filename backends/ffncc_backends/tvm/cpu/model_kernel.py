@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ffncc.cache import digest
 from ffncc.ir import Weight
-from ffncc.ir.dead_tokens import next_token_model
+from ffncc.ir.dead_tokens import next_token_models
 from ffncc.ir.model import Attend, Call, Model, Step
 from ffncc.ir.packing import MatrixPlace, Place, pack_weights
 from ffncc.ir.record import to_record
@@ -57,15 +57,15 @@ class CpuModel(NativeModel):
         """Without `packs`, the memory for the weights is left empty."""
         self.outline = outline = model.without_weights()
         self.names = [weight.name for weight in model.all_weights]
-        self._flows = [outline, next_token_model(outline)] if outline.decodes else [outline]
+        self._flows = [outline, *next_token_models(outline)] if outline.decodes else [outline]
         self._lowered = {
-            step: lower_step(step, flow, target)
+            step: lower_step(step, flow, target, outline.decodes)
             for flow in self._flows
             for step in flow.steps
             if not isinstance(step, Call)
         }
         self._build_code(target, threads, l2_bytes)
-        sizes = self._place_weights()
+        sizes = self._place_weights(target)
         hot, cold = map(allocate, sizes)
         if packs:
             pack_weights(model.all_weights, self.places, hot, cold)
@@ -86,7 +86,9 @@ class CpuModel(NativeModel):
         )
 
     def _build_code(self, target: Target, threads: int, l2_bytes: int) -> None:
-        kinds = {graph: digest(code_record(to_record(graph))) for graph in self.outline.graphs}
+        kinds = {
+            graph: digest(code_record(to_record(graph))) for flow in self._flows for graph in flow.graphs
+        }
         # The largest go first, so that the builds end together.
         distinct = dict(
             sorted(
@@ -104,13 +106,13 @@ class CpuModel(NativeModel):
         self._block_of = {graph: self.blocks[list(distinct).index(kind)] for graph, kind in kinds.items()}
         self._images, self._driver = dict(zip(labels, built[len(distinct) :], strict=True)), built[-1]
 
-    def _place_weights(self) -> tuple[int, int]:
+    def _place_weights(self, target: Target) -> tuple[int, int]:
         """Puts the steps' weights end to end, in the order in which they are read. Gives the two sizes."""
         numbers = {weight: number for number, weight in enumerate(self.outline.all_weights)}
         self.places: list[tuple[int, Place]] = []
         self._offsets: dict[object, tuple[int, int]] = {}
         sizes = (0, 0)
-        for step in self.outline.steps:
+        for step in (*self.outline.steps, *self.outline.shortlist):
             if _weights_key(step) in self._offsets:
                 continue
             self._offsets[_weights_key(step)] = sizes
@@ -119,7 +121,8 @@ class CpuModel(NativeModel):
                 own = [(step.graph.all_weights[number], place) for number, place in block.places]
                 more = len(block.build.weights), len(block.build.cold_weights)
             else:
-                own, more = list(self._lowered[step].places), (self._lowered[step].weight_bytes, 0)
+                lowered = lower_step(step, self.outline, target, self.outline.decodes)
+                own, more = list(lowered.places), lowered.sizes
             self.places += [(numbers[weight], _moved(place, sizes[place.cold])) for weight, place in own]
             sizes = round_up(sizes[0] + more[0], LINE), round_up(sizes[1] + more[1], LINE)
         return sizes[0] + _OVERREAD, sizes[1]
@@ -231,7 +234,7 @@ class CpuModel(NativeModel):
 
 def _weights_key(step: Step) -> object:
     """Steps with the same key read the same memory."""
-    return step.graph if isinstance(step, Call) else (type(step), step.weights)
+    return step.graph if isinstance(step, Call) else step.weights
 
 
 def _moved(place: Place, distance: int) -> Place:

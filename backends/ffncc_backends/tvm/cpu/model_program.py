@@ -58,6 +58,7 @@ class GroupField(IntEnum):
     TEXTS = 4
     LONGEST = 5  # the most keys of any text
     PROMPT_TOKENS = 6
+    BEST = 7
 
 
 class AttentionSetting(IntEnum):
@@ -82,6 +83,7 @@ class TableCode:
     width: int
     dtype: str
     scales_offset: int | None
+    cold: bool
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class PoolCode:
 class AttentionCode:
     """What an attention's code depends on. `vectors` are the offsets of its bias and norms, by field name."""
 
-    layout: AttentionLayout
+    layouts: tuple[AttentionLayout, ...]  # one for all texts, or those for short and for long ones
     heads: int
     kv_heads: int
     scale: float
@@ -118,3 +120,11 @@ class AttentionCode:
     norm_eps: float
     centres: bool  # whether integer keys lose their mean, which makes them depend on later tokens
     vectors: tuple[tuple[str, int], ...]
+
+    @property
+    def fixed_scratch(self) -> int:
+        return int(max(layout.fixed_scratch for layout in self.layouts))
+
+    @property
+    def key_scratch(self) -> int:
+        return int(max(layout.key_scratch for layout in self.layouts))

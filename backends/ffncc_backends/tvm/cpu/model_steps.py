@@ -1,12 +1,12 @@
 """Lowers a model's steps other than calls: what each one's code depends on, its settings, and its weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ffncc.ir import Weight
-from ffncc.ir.model import Attend, Lookup, Model, Pool, Positions, Step
+from ffncc.ir.model import Attend, Lookup, Model, Pool, Positions, Refine, Step
 from ffncc.ir.packing import Place, TablePlace, VectorPlace
-from ffncc.runtime.abi import LINE
+from ffncc.runtime.abi import LINE, WORD
 from ffncc.runtime.targets import Target
 from ffncc.support.integers import round_up
 from ffncc_backends.tvm.cpu import model_program as p
@@ -16,23 +16,34 @@ from ffncc_backends.tvm.cpu.worker import Request
 
 @dataclass(frozen=True)
 class LoweredStep:
-    """One step for one target. `request` builds its code; `places` are within its own `weight_bytes`."""
+    """One step for one target. `request` builds its code; `places` are within its own weights."""
 
     request: Request
     label: str
     places: tuple[tuple[Weight, Place], ...] = ()
-    weight_bytes: int = 0
+    sizes: tuple[int, int] = (0, 0)  # of its hot and its cold weights
     scratch: int = 0  # bytes for each thread,
     key_scratch: int = 0  # and more for each token of the longest text
     page_bytes: int = 0  # of a cache
 
 
-def lower_step(step: Step, model: Model, target: Target) -> LoweredStep:
+def lower_step(step: Step, model: Model, target: Target, decodes: bool) -> LoweredStep:
     match step:
         case Positions():
             return LoweredStep(("lookup", "emit_positions", ()), "positions")
         case Lookup():
-            return _lookup(step)
+            table, places, sizes = _table(step.table, decodes)
+            lookup = p.LookupCode(table, step.by, step.first_row, step.padding_id)
+            return LoweredStep(("lookup", "emit_lookup", (lookup,)), f"lookup by {step.by}", places, sizes)
+        case Refine():
+            table, places, sizes = _table(step.table, decodes)
+            return LoweredStep(
+                ("refine", "emit_refine", (table,)),
+                "refinement",
+                places,
+                sizes,
+                (WORD + 1) * table.rows + LINE,
+            )
         case Pool():
             width = model.types[step.inputs[0]].width
             code = p.PoolCode(width, step.kind, step.skips_prompt, step.padding_id)
@@ -42,30 +53,30 @@ def lower_step(step: Step, model: Model, target: Target) -> LoweredStep:
     raise AssertionError(f"{step} is a call, or no step of a model")
 
 
-def table_code(table: Weight) -> p.TableCode:
-    rows, width = table.shape
+def _table(
+    table: Weight, cold: bool
+) -> tuple[p.TableCode, tuple[tuple[Weight, Place], ...], tuple[int, int]]:
+    """A table's code, place and sizes. Generation reads few of its rows, so there it lies in cold memory."""
+    (rows, width), size = table.shape, TablePlace.size(table)
     scales = None if table.scales is None else TablePlace.scales_offset(table)
-    return p.TableCode(rows, width, table.values.dtype.name, scales)
-
-
-def _lookup(step: Lookup) -> LoweredStep:
-    code = p.LookupCode(table_code(step.table), step.by, step.first_row, step.padding_id)
-    places = ((step.table, TablePlace(0)),)
-    return LoweredStep(
-        ("lookup", "emit_lookup", (code,)), f"lookup by {step.by}", places, TablePlace.size(step.table)
-    )
+    code = p.TableCode(rows, width, table.values.dtype.name, scales, cold)
+    return code, ((table, TablePlace(0, cold)),), (0, size + LINE) if cold else (size, 0)
 
 
 def _attention(step: Attend, model: Model, target: Target) -> LoweredStep:
     q, _, _, *angles = (model.types[name].width for name in step.inputs)
     head_dim = q // step.heads
     layout = AttentionLayout(attention_form(target, step.precision), target.lanes, head_dim, head_dim)
+    # A causal text has one layout at any length, so that its cache can grow.
+    short = [replace(layout, form=attention_form(target, "float32"))] * (
+        layout.form.integer and not step.causal
+    )
     offsets, size = {}, 0
     for name, weight in vars(step).items():
         if isinstance(weight, Weight):
             offsets[name], size = size, size + round_up(4 * math.prod(weight.shape), LINE)
     code = p.AttentionCode(
-        layout,
+        (*short, layout),
         step.heads,
         step.kv_heads,
         step.scale,
@@ -80,9 +91,9 @@ def _attention(step: Attend, model: Model, target: Target) -> LoweredStep:
         ("model_attention", "emit_model_attention", (code,)),
         f"attention of {step.heads}×{head_dim} in {layout.form}",
         tuple((vars(step)[name], VectorPlace(offset)) for name, offset in offsets.items()),
-        size,
-        p.JOB_BYTES + layout.fixed_scratch,
-        layout.key_scratch,
+        (size, 0),
+        p.JOB_BYTES + code.fixed_scratch,
+        code.key_scratch,
         step.kv_heads * layout.page,
     )
 

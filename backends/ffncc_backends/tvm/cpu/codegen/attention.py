@@ -5,6 +5,7 @@ sums run over its keys in their own order, page by page, so its bits depend on n
 and not on whether its keys came from a cache.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -211,23 +212,34 @@ class _Softmax:
         self.start, self.stop = let(self.low & -KEY_RUN), let(padded(self.high, KEY_RUN))
         self.pages, self.page_stride = pages, page_stride
 
-    def page_of(self, key: Expr) -> Expr:
-        return self.pages + div(key, PAGE_KEYS) * self.page_stride
+    def _page(self, key: Expr) -> Expr:
+        """The key's page, moved back so that the key's own number finds its steps there."""
+        return let(self.pages + div(key, PAGE_KEYS) * (self.page_stride - 4 * PAGE_KEYS))
+
+    @contextmanager
+    def _runs(self, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Gives each run's `_page` and first key. Only integers have steps in their pages."""
+        if not self.numbers.form.integer:
+            with steps(start, stop, KEY_RUN) as first:
+                yield None, first
+            return
+        with _by_page(start, stop) as (_, _, key, keys):
+            page = self._page(key)
+            with steps(key, key + keys, KEY_RUN) as first:
+                yield page, first
 
     def run(self, block_stop: Expr, factors: Expr) -> None:
         v, numbers = self.v, self.numbers
         unit = LOG2_E if self.operands.adjusts else 1.0
         peak, total = v.splat(self._peak(factors, unit)), Variable(v.constant(0))
         self._clear(self.origin, self.start)
-        with steps(self.start, self.stop, KEY_RUN) as first:
+        with self._runs(self.start, self.stop) as (page, first):
             weights = []
             for key in self._vectors(first):
                 power = self._load(key) - peak
                 power = let(power * v.constant(unit) if self.operands.adjusts else power)
-                weights.append(
-                    let(T.Select(T.LT(power, v.constant(_LEAST_POWER)), v.constant(0), v.exp2(power)))
-                )
-                total.set(numbers.add_weight(total.get(), weights[-1], self.page_of(first), key))
+                weights.append(v.exp2(power, numbers.exp2_terms, _LEAST_POWER))
+                total.set(numbers.add_weight(total.get(), weights[-1], page, key))
             numbers.store_weights(weights, self.weights, first)
         self._clear(self.stop, block_stop)
         denominator = Variable(v.across(total.get(), T.Add))
@@ -255,13 +267,13 @@ class _Softmax:
         if self.operands.adjusts:
             if integer:
                 with steps(self.start, self.stop, v.lanes) as key:
-                    self.module.store(as_float(self.page_of(key), key), self.scores, key * 4)
+                    self.module.store(as_float(self._page(key), key), self.scores, key * 4)
             self.operands.adjust(self.row, self.scores, self.start, self.stop)
             score = lambda _, key: self._load(key)  # noqa: E731
         peak = Variable(v.constant(-math.inf))
 
-        def finish(first: Expr, masked: bool) -> None:
-            page = let(self.page_of(first))
+        def finish(page: Expr, first: Expr, masked: bool) -> None:
+            values = []
             for key in self._vectors(first):
                 value = numbers.with_value_steps(score(page, key), page, key, unit)
                 if masked:
@@ -269,11 +281,13 @@ class _Softmax:
                     value = let(T.Select(seen, value, v.constant(-math.inf)))
                 if masked or integer:
                     self.module.store(value, self.scores, key * 4)
-                peak.set(T.Max(value, peak.get()))
+                values.append(value)
+            peak.set(T.Max(functools.reduce(T.Max, values), peak.get()))
 
-        finish(self.start, masked=True)
-        with steps(self.start + KEY_RUN, self.stop - KEY_RUN, KEY_RUN) as first:
-            finish(first, masked=False)
-        with when(self.start + KEY_RUN < self.stop):
-            finish(let(self.stop - KEY_RUN), masked=True)
+        second, last = let(self.start + KEY_RUN), let(self.stop - KEY_RUN)
+        finish(self._page(self.start), self.start, masked=True)
+        with when(second <= last):
+            with self._runs(second, last) as (page, first):
+                finish(page, first, masked=False)
+            finish(self._page(last), last, masked=True)
         return v.across(peak.get(), T.Max)

@@ -6,6 +6,7 @@ a term of the exponent, so that the weights' 255 levels go to the keys that matt
 
 from collections.abc import Callable
 
+from ffncc.ir.activations import EXP2_TERMS
 from ffncc.runtime.abi import KEY_RUN, PAGE_KEYS
 from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout, padded
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, div, let, loop, mod, steps
@@ -15,6 +16,10 @@ Column = Callable[[Expr], Expr]  # gives a row's vector of float32 at a column
 
 _LEVELS, _WEIGHT_LEVELS, _KEY_OFFSET = 127, 255, 128
 _LEAST_STEP = 2.0**-30  # A finer one would put a value's weight out of float32's range.
+# Cheaper fits of 2^r on [-1/2, 1/2] for narrow keys, minimax in relative error: 1e-4 and 2e-3. They are
+# exactly 1 at 0, so that no weight passes 1.
+_QUADRATIC = (0.23986, 0.70294, 1.0)
+_EXP2_FITS = {"bfloat16": (0.055009, 0.242211, 0.693283, 1.0), "int16": _QUADRATIC, "int8": _QUADRATIC}
 _KEY_STEP, _VALUE_POWER, _VALUE_INVERSE = range(3)  # a page's arrays
 _QUERY_STEP, _CORRECTION, _INVERSE = 0, 4, 8  # bytes within a row's factors
 
@@ -25,6 +30,7 @@ class AttentionNumbers:
     def __init__(self, v: Vectors, layout: AttentionLayout) -> None:
         self.v, self.module, self.layout, self.form = v, v.module, layout, layout.form
         self.key_offset = _KEY_OFFSET * self.form.instruction.unsigned_weights
+        self.exp2_terms = _EXP2_FITS.get(self.form.stored.name, EXP2_TERMS)
         self.key_words = let(div(layout.key_strip, v.bytes))
 
     def _steps(self, page: Expr, array: int, place: Expr) -> Expr:
@@ -32,10 +38,10 @@ class AttentionNumbers:
 
     def _step(self, row: Column, width: Expr) -> Expr:
         """The float32 that a row's integers count."""
-        v, largest = self.v, Variable(self.v.constant(_LEAST_STEP * _LEVELS))
-        with steps(0, width, v.lanes) as column:
-            largest.set(v.maximum(largest.get(), v.abs(row(column))))
-        return let(v.across(largest.get(), v.maximum) * T.float32(1 / _LEVELS))
+        v, largest = self.v, Variable(self.v.bits(self.v.constant(_LEAST_STEP * _LEVELS)))
+        with steps(0, width, v.lanes) as column:  # Sizes rise with their bits, and a NaN's are the highest.
+            largest.set(T.Max(largest.get(), v.bits(v.abs(row(column)))))
+        return let(T.reinterpret("float32", v.across(largest.get(), T.Max)) * T.float32(1 / _LEVELS))
 
     def _rounded(self, x: Expr, factor: Expr, offset: int = 0) -> Expr:
         """The integers nearest to x × factor + offset, in the low bits of each lane."""
@@ -149,7 +155,7 @@ class AttentionNumbers:
         correction = v.splat(load("int32", factors, _CORRECTION)) if self.key_offset else v.integer(0)
 
         def score(page: Expr, key: Expr) -> Expr:
-            key_steps = load(v.floats, self._steps(page, _KEY_STEP, mod(key, PAGE_KEYS)))
+            key_steps = load(v.floats, self._steps(page, _KEY_STEP, key))
             return let(T.Cast(v.floats, load(v.ints, products, key * 4) + correction) * key_steps * step)
 
         return score
@@ -158,14 +164,14 @@ class AttentionNumbers:
         """`unit` times a score is its power of two."""
         if not self.form.integer:
             return score
-        powers = self.module.load(self.v.floats, self._steps(page, _VALUE_POWER, mod(key, PAGE_KEYS)))
+        powers = self.module.load(self.v.floats, self._steps(page, _VALUE_POWER, key))
         return self.v.fma(powers, self.v.constant(1 / unit), score)
 
     def add_weight(self, total: Expr, weight: Expr, page: Expr, key: Expr) -> Expr:
         """The softmax's denominator so far."""
         if not self.form.integer:
             return total + weight
-        inverses = self.module.load(self.v.floats, self._steps(page, _VALUE_INVERSE, mod(key, PAGE_KEYS)))
+        inverses = self.module.load(self.v.floats, self._steps(page, _VALUE_INVERSE, key))
         return self.v.fma(weight, inverses, total)
 
     def store_weights(self, weights: list[Expr], row: Expr, key: Expr) -> None:

@@ -1,5 +1,7 @@
 """Attention's two products, on the register tile that every matmul uses."""
 
+from ffncc.runtime.abi import LINE
+from ffncc.support.integers import ceil_div
 from ffncc_backends.tvm.cpu.attention_layout import UNROLL
 from ffncc_backends.tvm.cpu.codegen.tile import Tile
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, call, let, when
@@ -26,14 +28,20 @@ class AttentionTiles:
             return
         name = self._names[form] = f"product{len(self._names)}"
         target, module = self.v.target, self.v.module
+        turn_lines = ceil_div(form.chunk_bytes(target.lanes) * UNROLL // 16, LINE)
         widths = [vectors for vectors in (4, 2, 1) if vectors <= target.tile_vectors]
         heights = {w: next(h for h in _HEIGHTS if fits_registers(target, form, h, w)) for w in widths}
         for vectors, tall in heights.items():
             for rows in (tall, _FEW_ROWS, 1):
                 with module.function(f"{name}_{rows}x{vectors}", len(_FIELDS)) as arguments:
                     given = dict.fromkeys(Tile._fields, 0) | dict(zip(_FIELDS, arguments, strict=True))
-                    tile = Tile(**given)._replace(sums_strip_bytes=self.v.bytes)
-                    shape = TileShape(rows, vectors, UNROLL, packed=0, prefetch=0, distance=0, hint=0)
+                    tile = Tile(**given)
+                    # A cache's keys and values come from memory, so each tile asks for the next panel.
+                    ahead = tile.weights + vectors * tile.strip_bytes
+                    tile = tile._replace(sums_strip_bytes=self.v.bytes, ahead=ahead, tiles=1)
+                    shape = TileShape(
+                        rows, vectors, UNROLL, packed=0, prefetch=turn_lines, distance=0, hint=0
+                    )
                     VectorTile(self.v, form, shape, tile).multiply(rows, turns=tile.chunks)
         with module.function(name, 2 + len(_FIELDS)) as [rows, strips, *fields]:
             strip = Variable(0)

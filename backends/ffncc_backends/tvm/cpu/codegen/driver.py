@@ -159,6 +159,7 @@ class _Job:
             GroupField.TEXTS: stop - first,
             GroupField.LONGEST: self.module.word(self.job, _LONGEST),
             GroupField.PROMPT_TOKENS: ports[ModelPort.PROMPT_TOKENS],
+            GroupField.BEST: ports[ModelPort.BEST],
         }
         for field, value in fields.items():
             self.module.set_word(group, field, value)

@@ -15,6 +15,8 @@ from ffncc_backends.tvm.cpu.codegen.vectors import ROUNDER, Vectors
 from ffncc_backends.tvm.cpu.program import PackedOperand
 from ffncc_backends.tvm.stages import Stage
 
+_SHORT_STAGE = 6  # nodes
+
 
 def pack_integers(context: TaskContext, stage: Stage, operand: PackedOperand, row: RowIndex) -> None:
     assert isinstance(stage.root, ir.Quantize)
@@ -24,20 +26,32 @@ def pack_integers(context: TaskContext, stage: Stage, operand: PackedOperand, ro
     values = RowValues(context, stage, row, v.lanes)
     filled, width = round_up(source.width, v.lanes), round_up(operand.depth, LEAST_SIZE)
 
-    with steps(0, filled, v.lanes) as column:
-        value = values.masked(values(source, column), column, source.width, v.constant(0))
-        module.store(value, buffer, column * 4)
-    with steps(filled, width, v.lanes) as column:
-        module.store(v.constant(0), buffer, column * 4)
+    def computed(column: Expr) -> Expr:
+        return let(values.masked(values(source, column), column, source.width, v.constant(0)))
+
+    def stored(column: Expr) -> Expr:
+        return module.load(v.floats, buffer, column * 4)
+
+    # The first pass over a row computes it, unless that would need padding or make the code long.
+    read = computed
+    if source.width < width or len(stage.members) > _SHORT_STAGE or not rotation:
+        with steps(0, filled, v.lanes) as column:
+            module.store(computed(column), buffer, column * 4)
+        with steps(filled, width, v.lanes) as column:
+            module.store(v.constant(0), buffer, column * 4)
+        read = stored
     if size > LEAST_SIZE:
         with steps(0, width, size) as run, steps(run, run + LEAST_SIZE, v.lanes) as column:
-            _transform(v, let(buffer + column * 4), size // LEAST_SIZE, 4 * LEAST_SIZE, within_lanes=True)
+            _transform(
+                v, read, buffer, [let(column + at) for at in range(0, size, LEAST_SIZE)], within_lanes=True
+            )
+        read = stored
 
     def run_at(column: Expr) -> list[Expr]:
-        address, count = let(buffer + column * 4), LEAST_SIZE // v.lanes
+        columns = [let(column + at) for at in range(0, LEAST_SIZE, v.lanes)]
         if rotation:
-            return _transform(v, address, count, v.bytes, within_lanes=size == LEAST_SIZE)
-        return [module.load(v.floats, address, place * v.bytes) for place in range(count)]
+            return _transform(v, read, buffer, columns, within_lanes=size == LEAST_SIZE)
+        return list(map(read, columns))
 
     step, squares = _measure(v, operand, width, run_at)
     index = row.index(stage.root.route)
@@ -59,17 +73,19 @@ def _within_lanes(v: Vectors, x: Expr) -> Expr:
     return x
 
 
-def _transform(v: Vectors, address: Expr, count: int, stride: int, within_lanes: bool) -> list[Expr]:
-    """Applies in place the Hadamard steps that pair whole vectors. Several at once hide the latency."""
-    parts = [v.module.load(v.floats, address, place * stride) for place in range(count)]
+def _transform(
+    v: Vectors, read: Callable[[Expr], Expr], buffer: Expr, columns: list[Expr], within_lanes: bool
+) -> list[Expr]:
+    """Applies the Hadamard steps that pair the vectors at `columns`, and writes them to `buffer`."""
+    parts, count = list(map(read, columns)), len(columns)
     for distance in (1 << power for power in range(count.bit_length() - 1)):
         parts = [
             let(parts[place ^ distance] - part if place & distance else part + parts[place ^ distance])
             for place, part in enumerate(parts)
         ]
     parts = [_within_lanes(v, part) for part in parts] if within_lanes else parts
-    for place, part in enumerate(parts):
-        v.module.store(part, address, place * stride)
+    for column, part in zip(columns, parts, strict=True):
+        v.module.store(part, buffer, column * 4)
     return parts
 
 

@@ -36,7 +36,7 @@ def emit_lookup(target: Target, code: LookupCode) -> Module:
     with module.function("ffncc_run", 5) as [block, ports, *_]:
         texts, table, output = (
             Texts(module, ports),
-            module.word(block, BlockField.WEIGHTS),
+            module.word(block, BlockField.COLD_WEIGHTS if code.table.cold else BlockField.WEIGHTS),
             module.word(ports, 0),
         )
         with texts.each() as text:

@@ -1,19 +1,22 @@
 """Emits a model's attention step. A task is one text's head of keys, or a part of that head's queries."""
 
 from ffncc.ir.activations import activate
-from ffncc.runtime.abi import BlockField
+from ffncc.runtime.abi import LINE, BlockField
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu import model_program as p
+from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout
 from ffncc_backends.tvm.cpu.codegen.attention import HeadAttention, share_heads
 from ffncc_backends.tvm.cpu.codegen.attention_numbers import Column
 from ffncc_backends.tvm.cpu.codegen.attention_tiles import AttentionTiles
 from ffncc_backends.tvm.cpu.codegen.texts import Texts
 from ffncc_backends.tvm.cpu.codegen.threads import TaskQueue, Threads
+from ffncc_backends.tvm.cpu.codegen.tile import prefetch
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     Module,
     T,
     Variable,
+    branch,
     call,
     ceil_div,
     div,
@@ -33,19 +36,26 @@ from ffncc_backends.tvm.cpu.program import JobField
 
 _PARTS = JobField.SETTINGS  # the word of the job that says into how many tasks each head's queries are cut
 _PACK, _ATTEND = 1, 2  # what a task does, as bits
+_KEYS_WORTH_ROUNDING = 64  # With fewer, rounding to integers takes longer than it saves.
 
 
 def emit_model_attention(target: Target, code: AttentionCode) -> Module:
-    module, layout = Module(), code.layout
+    module, layout = Module(), code.layouts[-1]
     v, threads = Vectors(module, target), Threads(module, target)
     tiles = AttentionTiles(v)
-    tiles.define(layout.form)
-    tiles.define(layout.value_form)
+    for form in (form for each in code.layouts for form in (each.form, each.value_form)):
+        tiles.define(form)
     with module.function("head", 5) as [job, own, head, part, work]:
-        _run_task(tiles, code, job, own, head, part, work)
+        operands = _PackedHead(v, code, job, head)
+        which = select(operands.keys < _KEYS_WORTH_ROUNDING, 0, len(code.layouts) - 1)
+        branch(
+            which,
+            range(len(code.layouts)),
+            lambda at: _run_task(tiles, code.layouts[at], operands, own, part, work),
+        )
     with module.function("ffncc_work", 1) as [job], threads.seat(job) as seat:
         texts, parts = Texts(module, module.word(job, JobField.PORTS)), module.word(job, _PARTS)
-        own_bytes = layout.fixed_scratch + texts.fields[GroupField.LONGEST] * layout.key_scratch
+        own_bytes = code.fixed_scratch + texts.fields[GroupField.LONGEST] * code.key_scratch
         own, heads = let(job + p.JOB_BYTES + seat * own_bytes), let(texts.count * code.kv_heads)
         # Parts of one head share its cache, so that is filled first. Without one, each packs its own copy.
         packs_first = let(T.And(texts.fields[GroupField.CACHES] > 0, parts > 1))
@@ -69,18 +79,17 @@ def emit_model_attention(target: Target, code: AttentionCode) -> Module:
 
 
 def _run_task(
-    tiles: AttentionTiles, code: AttentionCode, job: Expr, own: Expr, head: Expr, part: Expr, work: Expr
+    tiles: AttentionTiles, layout: AttentionLayout, operands: "_PackedHead", own: Expr, part: Expr, work: Expr
 ) -> None:
-    operands, page = _PackedHead(tiles.v, code, job, head), code.layout.page
-    attention = HeadAttention(tiles, code.layout, operands, own, operands.keys)
+    attention, page = HeadAttention(tiles, layout, operands, own, operands.keys), layout.page
     is_cached = let(operands.text.pages > 0)
     cached = operands.text.pages + operands.settings[AttentionSetting.CACHE_OFFSET] + operands.head * page
     pages = select(is_cached, cached, attention.own_pages)
     page_stride = select(is_cached, operands.settings[AttentionSetting.PAGE_BYTES], page)
     with when(work & _PACK > 0):
-        attention.pack(pages, page_stride, operands.text.known, code.centres)
+        attention.pack(pages, page_stride, operands.text.known, operands.code.centres)
     with when(work & _ATTEND > 0):
-        attention.attend(pages, page_stride, part, tiles.v.module.word(job, _PARTS))
+        attention.attend(pages, page_stride, part, operands.parts)
 
 
 class _PackedHead:
@@ -88,7 +97,7 @@ class _PackedHead:
 
     def __init__(self, v: Vectors, code: AttentionCode, job: Expr, head: Expr) -> None:
         self.v, self.code, self.module = v, code, v.module
-        module, self.depth, self.group = v.module, code.layout.depth, code.heads // code.kv_heads
+        module, self.depth, self.group = v.module, code.layouts[0].depth, code.heads // code.kv_heads
         block, ports = module.word(job, JobField.BLOCK), module.word(job, JobField.PORTS)
         self.settings = {each: module.word(block, BlockField.SETTINGS + each) for each in AttentionSetting}
         self.vectors = {name: let(module.word(block, BlockField.WEIGHTS) + at) for name, at in code.vectors}
@@ -99,6 +108,8 @@ class _PackedHead:
         self.keys, self.rows = let(text.known + text.count), let(select(only > 0, 1, text.count) * self.group)
         self.first_query = select(only > 0, text.number, text.first)  # its row in q and in the result
         self.first_position = select(equal(only, p.ONLY.index("last")), self.keys - 1, text.known)
+        self.parts = module.word(job, _PARTS)
+        self.next_head = let(module.word(job, JobField.THREADS) * (4 * self.depth))  # in bytes along k and v
         self.scale = T.float32(code.scale)
         self.adjusts, self.may_shift = bool(code.cap or code.distances), not code.cap
 
@@ -110,14 +121,22 @@ class _PackedHead:
 
     def _query_address(self, port: str, row: Expr) -> Expr:
         token = self.first_query + div(row, self.group)
-        return let(self.ports[port] + (token * self.code.heads + self._query_head(row)) * (4 * self.depth))
+        head = token * self.code.heads + self._query_head(row)
+        return self._prefetching(let(self.ports[port] + head * (4 * self.depth)), self.next_head * self.group)
+
+    def _prefetching(self, address: Expr, distance: Expr) -> Expr:
+        """Asks for the same token's part of this thread's next task, since rows lie too far apart to stream."""
+        for line in range(0, 4 * self.depth, LINE):
+            prefetch(address, distance + line)
+        return address
 
     def _token(self, position: Expr) -> Expr:
         """The row in k and v of the token at a position."""
         return self.text.first + position - self.text.known
 
     def _key_address(self, port: str, key: Expr) -> Expr:
-        return let(self.ports[port] + (self._token(key) * self.code.kv_heads + self.head) * (4 * self.depth))
+        head = self._token(key) * self.code.kv_heads + self.head
+        return self._prefetching(let(self.ports[port] + head * (4 * self.depth)), self.next_head)
 
     def query(self, row: Expr, spare: Expr) -> Expr:
         return self._prepared(self._query_address("q", row), "q_norm", self._position(row), spare)

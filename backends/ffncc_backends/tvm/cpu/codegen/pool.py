@@ -32,7 +32,8 @@ def emit_pool(target: Target, code: PoolCode) -> Module:
                 source = let(
                     rows + select(start < stop, start if code.kind == "first" else stop - 1, 0) * stride
                 )
-                factor = v.constant(1)
+                kept = select(start < stop, 1, code.kind == "first" or code.padding_id is not None)
+                factor = v.splat(T.Cast("float32", kept))
             else:
                 source, factor = totals, _combine(v, code, rows, start, stop, totals)
             to = let(module.word(ports, 1) + text.number * stride)

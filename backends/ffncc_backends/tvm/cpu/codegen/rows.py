@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ffncc import ir
 from ffncc.ir.activations import activate
@@ -11,7 +12,8 @@ from ffncc.ir.walk import walk
 from ffncc.support.integers import ceil_div
 from ffncc_backends.tvm.cpu.codegen.context import RowIndex, TaskContext
 from ffncc_backends.tvm.cpu.codegen.scalars import compute_scalar
-from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, intrinsic, let, loop, minimum, steps
+from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, Variable, intrinsic, let, loop, minimum, select, steps
+from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
 from ffncc_backends.tvm.cpu.program import RowBuffer
 from ffncc_backends.tvm.stages import Stage
 
@@ -19,6 +21,19 @@ ProductReader = Callable[[ir.MatMul, Expr], Expr]
 
 # A sum over a short expression runs as several chains, or it would wait for each addition.
 _CHAINS, _SHORT_EXPRESSION = 4, 8
+_SAFE_VARIANCE, _RESCALING, _LARGEST = 2.0**100, 2.0**80, 3e38
+
+
+class _Statistics(NamedTuple):
+    """A row's norm as vectors: (x × gain − mean − rest) × inverse. `rest` is what float32 loses of the mean."""
+
+    gain: Expr
+    mean: Expr
+    rest: Expr
+    inverse: Expr
+
+    def shifted(self, v: Vectors, x: Expr) -> Expr:
+        return v.fma(x, self.gain, v.constant(0) - self.mean)
 
 
 class RowValues:
@@ -104,25 +119,39 @@ class RowValues:
             start + self.row.expert * (4 * node.width) if node.route else start, column, node.width
         )
 
-    def _widened(self, node: ir.Node, column: Expr) -> Expr:
-        return let(T.Cast(self.vectors.doubles, self.stored(node, column)))
-
-    def _measure(self, norm: ir.Norm) -> tuple[Expr, Expr]:
-        """Returns the mean and 1 / deviation in float64, where no float32's square overflows or vanishes."""
-        v = self.vectors
+    def _measure(self, norm: ir.Norm) -> _Statistics:
+        """Sums in float32. If the squares overflow or vanish, it sums again with the row scaled by 2^±80."""
+        v, centres = self.vectors, norm.kind == "layer"
 
         def mean_of(term: Callable[[Expr], Expr]) -> Expr:
-            total = self.fold(
-                norm.width, lambda at: term(self._widened(norm.x, at)), v.splat(T.float64(0)), T.Add
+            total = self.fold(norm.width, lambda at: term(self.stored(norm.x, at)), v.constant(0), T.Add)
+            return let(T.Cast("float64", total) / T.float64(norm.width))
+
+        def spread(number: Expr) -> Expr:
+            return v.splat(let(T.Cast("float32", number)))
+
+        found = [Variable(v.constant(0)) for _ in _Statistics._fields]
+        gain, tries = Variable(T.float64(1)), Variable(2)
+        with T.While(tries.get() > 0):
+            row = _Statistics(spread(gain.get()), v.constant(0), v.constant(0), None)
+            rest = T.float64(0)
+            if centres:
+                row = row._replace(mean=spread(mean_of(lambda x: x * row.gain)))
+                rest = mean_of(lambda x: row.shifted(v, x))
+            squares = mean_of(lambda x: (shifted := row.shifted(v, x)) * shifted) - rest * rest
+            variance = let(T.Max(T.float64(0), squares) + T.float64(norm.eps) * gain.get() * gain.get())
+            inverse = T.Min(T.float64(_LARGEST), T.float64(1) / intrinsic("float64", "sqrt", variance))
+            inverse = T.Select(variance > T.float64(0), inverse, T.float64(0) / variance)
+            for variable, value in zip(
+                found, row._replace(rest=spread(rest), inverse=spread(inverse)), strict=True
+            ):
+                variable.set(value)
+            is_small = variance < T.float64(_SAFE_VARIANCE**-1)
+            tries.set(
+                select(T.And(T.Not(is_small), variance < T.float64(_SAFE_VARIANCE)), 0, tries.get() - 1)
             )
-            return let(total / T.float64(norm.width))
-
-        def square(x: Expr) -> Expr:
-            return (centred := let(x - mean)) * centred
-
-        mean = v.splat(mean_of(lambda x: x) if norm.kind == "layer" else T.float64(0))
-        deviation = intrinsic("float64", "sqrt", mean_of(square) + T.float64(norm.eps))
-        return mean, v.splat(let(T.float64(1) / deviation))
+            gain.set(T.Select(is_small, T.float64(_RESCALING), T.float64(1 / _RESCALING)))
+        return _Statistics(*(variable.get() for variable in found))
 
     def _compute(self, node: ir.Node, column: Expr, value: Callable[[ir.Node], Expr]) -> Expr:
         v = self.vectors
@@ -147,8 +176,8 @@ class RowValues:
             case ir.Pointwise(function, operands):
                 return compute_scalar(v, function, *(let(operand(each)) for each in operands))
             case ir.Norm(x, scale=scale, bias=bias):
-                mean, inverse = self._statistics[node]
-                y = T.Cast(v.floats, (self._widened(x, column) - mean) * inverse)
+                row, y = self._statistics[node], self.stored(x, column)
+                y = (row.shifted(v, y) - row.rest if node.kind == "layer" else y * row.gain) * row.inverse
                 if scale:
                     y = y * (operand(scale) + v.constant(1) if node.unit_offset else operand(scale))
                 return y + operand(bias) if bias else y

@@ -1,6 +1,6 @@
 """Emits arithmetic on one vector register of float32, for any target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -74,13 +74,13 @@ class Vectors:
     def if_negative(self, x: Expr, then: Expr, otherwise: Expr) -> Expr:
         return let(T.Select(T.LT(x, self.constant(0)), then, otherwise))
 
-    def exp2(self, x: Expr) -> Expr:
-        x = self.at_least(x, -127)  # There the exponent field, and so the result, is 0.
-        shifted = let(x + self.constant(ROUNDER + 127))
-        fraction = let(x - (shifted - self.constant(ROUNDER + 127)))
-        return let(
-            polynomial(self, fraction, EXP2_TERMS) * self.from_bits(self.bits(shifted) << self.integer(23))
-        )
+    def exp2(self, x: Expr, terms: Sequence[float] = EXP2_TERMS, least: int = -127) -> Expr:
+        """2^x for x <= 0, by a polynomial with `terms`. It is 0 from `least` down."""
+        x = self.at_least(x, least)  # There the exponent field, and so the result, is 0.
+        shifted = let(x + self.constant(ROUNDER - least))
+        fraction = let(x - (shifted - self.constant(ROUNDER - least)))
+        rest = polynomial(self, fraction, [term * 2.0 ** (127 + least) for term in terms])
+        return let(rest * self.from_bits(self.bits(shifted) << self.integer(23)))
 
     def leading_bfloat16(self, x: Expr) -> Expr:
         """Rounds towards zero, so that it never overflows and the rest is exact."""
