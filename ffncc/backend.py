@@ -90,7 +90,7 @@ class DecodingKernel(ModelKernel, Protocol):
     def next_logits(self, batch: Batch, caches: Sequence[KeyValueCache], best: int = 0) -> Array:
         """Appends each text's tokens to its cache, and gives the logits after its last, as a row.
 
-        With `best`, only so many of the largest need be right. The others are then sure to be lower than those.
+        With `best`, only so many of the largest need be right. The others are then lower than those.
         """
 
 
@@ -98,8 +98,8 @@ Schedule = Mapping[str, int]
 
 
 @runtime_checkable
-class Tunable(Kernel, Protocol):
-    """A kernel whose speed, but never its accuracy, depends on one schedule per range of token counts."""
+class Schedulable(Protocol):
+    """Code whose speed, but never its accuracy, depends on one schedule per range of token counts."""
 
     @property
     def tuning_key(self) -> str:
@@ -122,14 +122,17 @@ class Tunable(Kernel, Protocol):
 
 
 @runtime_checkable
-class TunableModel(ModelKernel, Protocol):
-    """A model's kernel whose equal layers share one of `blocks`, which can each be tuned by itself."""
+class Tunable(Kernel, Schedulable, Protocol):
+    """A block's kernel that has schedules."""
+
+
+@runtime_checkable
+class TunableModel(ModelKernel, Schedulable, Protocol):
+    """A model's kernel with a schedule of its own. Setting that also takes up those of its `blocks`."""
 
     @property
-    def blocks(self) -> Sequence[Tunable]: ...
-
-    def relink(self) -> None:
-        """Takes up the blocks' present schedules."""
+    def blocks(self) -> Sequence[Tunable]:
+        """The kernels that equal layers share, the busiest first."""
 
 
 @dataclass(frozen=True)

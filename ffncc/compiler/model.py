@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ffncc.backend import ModelKernel, find_backend
+from ffncc.backend import ModelKernel, TunableModel, find_backend
 from ffncc.compiler.budget.model import PlannableModel, limit_for, split_sample
 from ffncc.compiler.budget.search import spend
 from ffncc.compiler.check import Measurement, tolerance_for
 from ffncc.compiler.model_check import ModelReference
 from ffncc.compiler.model_save import add_model, bundle_model
+from ffncc.compiler.model_tuning import tune_model
 from ffncc.ir import Graph
 from ffncc.ir.dead_tokens import drop_dead_tokens
 from ffncc.ir.model import Attend, Call, Lookup, Model
@@ -125,11 +126,20 @@ def compile_model(model: Model, settings: Mapping[str, Any]) -> BuiltModel:
 def build_checked_model(
     model: Model, options: Options, build: Callable[[Model], ModelKernel] | None = None
 ) -> BuiltModel:
-    """Plans and lowers the model, builds its kernel, with `build` if that is given, and checks it."""
-    reference = ModelReference(model)
-    if _is_planned(model, options):
-        return _build_planned(reference, options, build)
-    lowered = lower_to_float32(model, options)
+    """Plans and lowers the model, builds its kernel (with `build`, if given), checks it and tunes it."""
+    builder = _build_planned if _is_planned(model, options) else _build_exact
+    built = builder(ModelReference(model), options, build)
+    if options.tune and isinstance(built.kernel, TunableModel):
+        table = tune_model(built.kernel, model.interface, options, model.name)
+        report = dataclasses.replace(built.report, tuning_table=table, schedule=built.kernel.describe())
+        return BuiltModel(built.kernel, model, built.probes, report, options)
+    return built
+
+
+def _build_exact(
+    reference: ModelReference, options: Options, build: Callable[[Model], ModelKernel] | None
+) -> BuiltModel:
+    lowered = lower_to_float32(reference.model, options)
     kernel = build(lowered.model) if build else build_kernel(lowered.model, options)
     result = check_kernel(reference, lowered.model, kernel, options)
     report = model_report(reference, lowered, kernel, options, result)
@@ -209,7 +219,7 @@ def model_report(
     notes = []
     if result.excused:
         notes.append("the error passes because the model in NumPy's float32 is about as far off")
-    if options.tune:
+    if options.tune and not isinstance(kernel, TunableModel):
         notes.append(f"tune has no effect: this {options.backend} kernel has no schedule to search")
     if not kernel.runs_here:
         notes.append(

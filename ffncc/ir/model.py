@@ -169,8 +169,10 @@ class Pool(Step):
 
 @dataclass(frozen=True, eq=False)
 class Refine(Step):
-    """x @ tableᵀ, given x and an upper bound on each product. Those that cannot be among the largest, of which
-    the caller says how many it wants, may keep their bounds."""
+    """x @ tableᵀ, given x and an upper bound on each product.
+
+    The caller says how many of the largest it wants. A product that cannot be among them may keep its bound.
+    """
 
     table: Weight
 

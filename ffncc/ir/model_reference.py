@@ -117,7 +117,7 @@ def _pool(step: Pool, rows: Array, ids: Array, prompt_tokens: int) -> Array:
     )
     positions = np.arange(prompt_tokens * step.skips_prompt, stop)
     if step.kind == "last" and step.padding_id is None and not len(positions):
-        return np.zeros_like(rows[0])
+        return np.zeros(rows.shape[1], rows.dtype)
     if step.kind in ("first", "last"):
         return np.asarray(rows[positions[0 if step.kind == "first" else -1] if len(positions) else 0])
     if step.kind == "max":

@@ -20,7 +20,7 @@ _DEVIATIONS = 8
 
 
 def add_shortlist(lowered: Model, exact: Model) -> Model:
-    """`lowered` with a shortlist, if its output layer is one matmul in integers. `exact` has not been rounded."""
+    """`lowered` with a shortlist, if its output layer is one matmul in integers. `exact` is unrounded."""
     head, original = lowered.steps[-1], exact.steps[-1]
     if not (lowered.decodes and isinstance(head, Call) and isinstance(original, Call)):
         return lowered
@@ -51,7 +51,8 @@ def _upper_bounds(x: Quantize, planned: Weight) -> Node:
     errors = np.concatenate(
         [np.square(rough.dense(index=s) - planned.dense(index=s)).mean(-1) for s in rough.slabs()]
     )
-    errors += np.square(planned.scales).ravel() / 12  # what `planned` has lost already
+    assert planned.scales is not None
+    errors = errors + np.square(planned.scales).ravel() / 12  # what `planned` has lost already
     sizes = sums_of_squares(rough, None)
     ratio = errors.sum() / max(sizes.sum(), 1e-300)
     spread = _DEVIATIONS * np.sqrt(np.maximum(sizes, errors / max(ratio, 1e-300)))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ffncc import cache
-from ffncc.backend import Schedule, Searchable, Tunable, TunableModel
+from ffncc.backend import Schedulable, Schedule, Searchable, TunableModel
 from ffncc.support.errors import UnsupportedError
 from ffncc.tuning.result import RangeResult
 
@@ -25,28 +25,37 @@ def read_record(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def recall(kernel: Tunable) -> dict[int, Schedule]:
+def recall(kernel: Schedulable) -> dict[int, Schedule]:
     """Give the kernel the schedules that earlier tuning found, and return them by range.
 
     Records may be edited by hand, so a schedule that the kernel does not offer is passed over.
     """
-    record = read_record(_path(kernel))
-    if record is None:
-        return {}
     applied: dict[int, Schedule] = {}
-    for tokens in kernel.token_ranges:
-        match record["ranges"].get(str(tokens)):
-            case {"schedule": dict(schedule)} if _is_offered(kernel, tokens, schedule):
-                with suppress(UnsupportedError):
-                    kernel.set_schedule(tokens, schedule)
-                    applied[tokens] = schedule
+    for record in filter(None, [*_records_of_other_code(kernel), read_record(_path(kernel))]):
+        for tokens in kernel.token_ranges:
+            match record["ranges"].get(str(tokens)):
+                case {"schedule": dict(schedule)} if _is_offered(kernel, tokens, schedule):
+                    with suppress(UnsupportedError):
+                        kernel.set_schedule(tokens, schedule)
+                        applied[tokens] = schedule
     return applied
+
+
+def _records_of_other_code(kernel: Schedulable) -> list[dict[str, Any]]:
+    """The records for the same matmuls on the same device, since an upgrade changes code and so keys."""
+    if not isinstance(kernel, Searchable):
+        return []
+    similarity = kernel.similarity
+    records = map(read_record, sorted(cache.entries("tuning").keys() - {_path(kernel)}))
+    return [each for each in records if each and (each.get("kin"), each.get("sizes")) == similarity]
 
 
 def recall_model(kernel: object) -> None:
     """Gives a whole model's kernel, if it can be tuned, the schedules that earlier tuning found."""
-    if isinstance(kernel, TunableModel) and any([recall(block) for block in kernel.blocks]):  # noqa: C419
-        kernel.relink()
+    if isinstance(kernel, TunableModel):
+        if list(filter(None, map(recall, kernel.blocks))):
+            kernel.set_schedule(kernel.token_ranges[0], {})
+        recall(kernel)
 
 
 def nearest(kernel: Searchable) -> dict[int, Schedule]:
@@ -67,13 +76,13 @@ def nearest(kernel: Searchable) -> dict[int, Schedule]:
     }
 
 
-def remember(kernel: Tunable, label: str, results: Iterable[RangeResult]) -> None:
+def remember(kernel: Schedulable, label: str, results: Iterable[RangeResult]) -> None:
     """Merges results into the record on disk. A fruitless search leaves another process's finds alone."""
     if searched := [result for result in results if result.tried]:
         cache.update("tuning", lambda: _merge(kernel, label, searched))
 
 
-def _merge(kernel: Tunable, label: str, results: list[RangeResult]) -> None:
+def _merge(kernel: Schedulable, label: str, results: list[RangeResult]) -> None:
     from filelock import FileLock  # A saved block runs without it.
 
     path = _path(kernel)
@@ -92,11 +101,11 @@ def _merge(kernel: Tunable, label: str, results: list[RangeResult]) -> None:
         cache.write_entry(path, json.dumps(record, indent=2).encode() + b"\n")
 
 
-def _path(kernel: Tunable) -> Path:
+def _path(kernel: Schedulable) -> Path:
     return cache.entry_path("tuning", kernel.tuning_key)
 
 
-def _is_offered(kernel: Tunable, tokens: int, schedule: dict[str, object]) -> bool:
+def _is_offered(kernel: Schedulable, tokens: int, schedule: dict[str, object]) -> bool:
     current, choices = kernel.schedule(tokens), kernel.choices(tokens)
     return schedule.keys() == current.keys() and all(
         type(value) is int

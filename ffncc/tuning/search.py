@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from ffncc.backend import Schedule, Searchable, Tunable
+from ffncc.backend import Schedulable, Schedule, Searchable
 from ffncc.support.errors import UnsupportedError
 from ffncc.tuning.load_monitor import LoadMonitor
 from ffncc.tuning.paired_times import MAX_PAIRS, PairedTimes
@@ -38,7 +38,7 @@ class RangeSearch:
 
     def __init__(
         self,
-        kernel: Tunable,
+        kernel: Schedulable,
         tokens: int,
         timed_tokens: int,
         instruments: Instruments,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ffncc.backend import Searchable, Tunable
+from ffncc.backend import Schedulable, Searchable
 from ffncc.support.errors import Error
 from ffncc.support.progress import progress_bar
 from ffncc.tuning.load_monitor import LoadMonitor
@@ -17,7 +17,7 @@ _MOST_TIMED_TOKENS = 4096  # A larger batch only takes longer, and more memory.
 
 
 def tune(
-    kernel: Tunable,
+    kernel: Schedulable,
     seconds: float,
     check: Callable[[int], bool],
     *,
@@ -64,7 +64,7 @@ def tune(
     return Tuning(clock() - start, tuple(search.result() for search in searches))
 
 
-def timed_counts(kernel: Tunable, tokens: int | None) -> dict[int, int]:
+def timed_counts(kernel: Schedulable, tokens: int | None) -> dict[int, int]:
     """The ranges to search, each with the count of tokens to time it at."""
     ranges = kernel.token_ranges
     if tokens is None:
@@ -72,13 +72,13 @@ def timed_counts(kernel: Tunable, tokens: int | None) -> dict[int, int]:
     return {next((most for most in ranges if tokens <= most), ranges[-1]): min(tokens, _MOST_TIMED_TOKENS)}
 
 
-def _low_count(kernel: Tunable, most: int) -> int | None:
+def _low_count(kernel: Schedulable, most: int) -> int | None:
     """A count low in that range, if it has several."""
     least = max((each for each in kernel.token_ranges if each < most), default=0) + 1
     return max(least, most // 4) if least < most else None
 
 
-def _record_and_apply(kernel: Tunable, label: str, searches: list[RangeSearch]) -> None:
+def _record_and_apply(kernel: Schedulable, label: str, searches: list[RangeSearch]) -> None:
     remember(kernel, label, (search.result() for search in searches))
     for search in searches:
         kernel.set_schedule(search.tokens, search.result().after)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from ffncc import UnsupportedError
 from ffncc.ir import Bias, Format, Graph, Input, MatMul, Weight
 from ffncc.ir.model import Attend, Call, Lookup, Model, Pool, Positions
 from ffncc.ir.model_reference import answers_of
@@ -240,3 +241,15 @@ def test_a_shortlist_gives_the_largest_logits_exactly(best):
         *(np.take_along_axis(each, largest, 1) for each in (found, expected)), atol=0.01
     )
     assert best > 7 or np.mean(np.abs(found - expected) < 0.01) < 0.25
+
+
+def test_no_schedule_changes_a_bit():
+    kernel, batch = built(attention_model(precision="int8")), Batch.of(texts([*LENGTHS, *[40] * 100]))
+    first, [tokens] = kernel(batch), kernel.token_ranges
+    choices = kernel.choices(tokens)
+    for place in (0, -1):
+        kernel.set_schedule(tokens, {knob: values[place] for knob, values in choices.items()})
+        np.testing.assert_array_equal(kernel(batch), first)
+    assert kernel.time(tokens) > 0
+    with pytest.raises(UnsupportedError):
+        kernel.set_schedule(tokens, {"query_rows": 25})

@@ -15,7 +15,7 @@ from ffncc_backends.tvm.cpu.forms import MatMulForm
 
 Size = Any  # a Python int, or an expression where a host gives the size only at run time
 
-QUERY_BLOCK = 24  # Rows whose scores exist at one time. Tiles of 1, 3, 6 and 8 rows divide it.
+QUERY_BLOCK = 24  # Every tile's height divides this.
 UNROLL = 4  # steps of a sum in one turn of a tile's loop
 
 # For each precision, best first: an instruction, and how it keeps keys and values. Without VNNI, the same
@@ -58,6 +58,7 @@ class AttentionLayout:
     lanes: int
     depth: Size
     width: Size
+    query_rows: int = QUERY_BLOCK  # whose scores exist at one time: a multiple of that
 
     @property
     def value_form(self) -> MatMulForm:
@@ -110,9 +111,9 @@ class AttentionLayout:
     @property
     def fixed_scratch(self) -> Size:
         """A thread's two spare rows, a block's queries, results, factors and padding, and a last page."""
-        return 2 * self.row + QUERY_BLOCK * (2 * self.row + 3 * LINE) + self.page
+        return 2 * self.row + self.query_rows * (2 * self.row + 3 * LINE) + self.page
 
     @property
     def key_scratch(self) -> Size:
         """What a thread needs more for each key of the longest text: its scores, and its share of a page."""
-        return padded(QUERY_BLOCK * 4 + _count(self.page, PAGE_KEYS), LINE)
+        return padded(self.query_rows * 4 + _count(self.page, PAGE_KEYS), LINE)

@@ -12,6 +12,7 @@ from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout
 
 JOB_BYTES = 4096  # at the start of a scratch
 ROWS_MULTIPLE = 16  # A value has room for a multiple of so many rows, so the next starts on a cache line.
+OVERREAD = 1024  # A vector may be read past the end of a table or of a value, and its extra lanes ignored.
 ANSWERS = -1  # in place of a value's offset: the caller's array
 
 
@@ -111,6 +112,7 @@ class AttentionCode:
     """What an attention's code depends on. `vectors` are the offsets of its bias and norms, by field name."""
 
     layouts: tuple[AttentionLayout, ...]  # one for all texts, or those for short and for long ones
+    tile_vectors: int
     heads: int
     kv_heads: int
     scale: float

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from ffncc.backend import Schedule
 from ffncc.ir import Weight
 from ffncc.ir.model import Attend, Lookup, Model, Pool, Positions, Refine, Step
 from ffncc.ir.packing import Place, TablePlace, VectorPlace
@@ -27,7 +28,7 @@ class LoweredStep:
     page_bytes: int = 0  # of a cache
 
 
-def lower_step(step: Step, model: Model, target: Target, decodes: bool) -> LoweredStep:
+def lower_step(step: Step, model: Model, target: Target, schedule: Schedule, decodes: bool) -> LoweredStep:
     match step:
         case Positions():
             return LoweredStep(("lookup", "emit_positions", ()), "positions")
@@ -49,7 +50,7 @@ def lower_step(step: Step, model: Model, target: Target, decodes: bool) -> Lower
             code = p.PoolCode(width, step.kind, step.skips_prompt, step.padding_id)
             return LoweredStep(("pool", "emit_pool", (code,)), f"pool of {width}", scratch=4 * width + LINE)
         case Attend():
-            return _attention(step, model, target)
+            return _attention(step, model, target, schedule)
     raise AssertionError(f"{step} is a call, or no step of a model")
 
 
@@ -63,10 +64,12 @@ def _table(
     return code, ((table, TablePlace(0, cold)),), (0, size + LINE) if cold else (size, 0)
 
 
-def _attention(step: Attend, model: Model, target: Target) -> LoweredStep:
+def _attention(step: Attend, model: Model, target: Target, schedule: Schedule) -> LoweredStep:
     q, _, _, *angles = (model.types[name].width for name in step.inputs)
     head_dim = q // step.heads
-    layout = AttentionLayout(attention_form(target, step.precision), target.lanes, head_dim, head_dim)
+    layout = AttentionLayout(
+        attention_form(target, step.precision), target.lanes, head_dim, head_dim, schedule["query_rows"]
+    )
     # A causal text has one layout at any length, so that its cache can grow.
     short = [replace(layout, form=attention_form(target, "float32"))] * (
         layout.form.integer and not step.causal
@@ -77,6 +80,7 @@ def _attention(step: Attend, model: Model, target: Target) -> LoweredStep:
             offsets[name], size = size, size + round_up(4 * math.prod(weight.shape), LINE)
     code = p.AttentionCode(
         (*short, layout),
+        schedule["attention_vectors"],
         step.heads,
         step.kv_heads,
         step.scale,

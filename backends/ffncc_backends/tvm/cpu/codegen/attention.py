@@ -13,7 +13,7 @@ from typing import Protocol
 
 from ffncc.ir.activations import LOG2_E
 from ffncc.runtime.abi import KEY_RUN, LINE, PAGE_KEYS
-from ffncc_backends.tvm.cpu.attention_layout import QUERY_BLOCK, AttentionLayout, padded
+from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout, padded
 from ffncc_backends.tvm.cpu.codegen.attention_numbers import AttentionNumbers, Column
 from ffncc_backends.tvm.cpu.codegen.attention_tiles import AttentionTiles
 from ffncc_backends.tvm.cpu.codegen.tir import (
@@ -84,11 +84,11 @@ class HeadAttention:
         self.v, self.module, self.numbers = tiles.v, tiles.v.module, AttentionNumbers(tiles.v, layout)
         row = self.row_bytes = let(layout.row)
         self.spare, self.centre, self.queries = memory, let(memory + row), let(memory + 2 * row)
-        self.results = let(self.queries + QUERY_BLOCK * row)
-        self.factors = let(self.results + QUERY_BLOCK * row)
-        self.scores = let(self.factors + QUERY_BLOCK * LINE)
+        self.results = let(self.queries + layout.query_rows * row)
+        self.factors = let(self.results + layout.query_rows * row)
+        self.scores = let(self.factors + layout.query_rows * LINE)
         # Where keys and values go if there is no cache for them.
-        self.own_pages = let(self.scores + QUERY_BLOCK * _score_bytes(padded(most_keys, KEY_RUN)))
+        self.own_pages = let(self.scores + layout.query_rows * _score_bytes(padded(most_keys, KEY_RUN)))
 
     def pack(self, pages: Expr, page_stride: Expr, known: Expr, centres: bool) -> None:
         """Packs the keys and values from `known` on. With `centres`, integer keys lose their mean."""
@@ -139,8 +139,8 @@ class HeadAttention:
         layout, operands, lanes = self.layout, self.operands, self.v.lanes
         # Unless scores are adjusted, they are wanted only as powers of two.
         scale = let(operands.scale * T.float32(1 if operands.adjusts else LOG2_E))
-        with steps(part * QUERY_BLOCK, operands.rows, parts * QUERY_BLOCK) as first:
-            rows = minimum(QUERY_BLOCK, operands.rows - first)
+        with steps(part * layout.query_rows, operands.rows, parts * layout.query_rows) as first:
+            rows = minimum(layout.query_rows, operands.rows - first)
             start = let(operands.visible(first)[0] & -KEY_RUN)
             stop = let(padded(operands.visible(first + rows - 1)[1], KEY_RUN))
             stride = let(_score_bytes(stop - start))
@@ -182,7 +182,7 @@ def share_heads(
     work = heads * (queries + _PACKING_ROWS) * keys * (layout.depth + layout.width)
     threads = minimum(div(work, _WORK_WORTH_A_THREAD) + 1, most_threads)
     is_even = T.Or(equal(mod(heads, threads), 0), heads >= _HEADS_THAT_EVEN_OUT * threads)
-    parts = select(is_even, 1, minimum(threads, maximum(div(queries, 2 * QUERY_BLOCK), 1)))
+    parts = select(is_even, 1, minimum(threads, maximum(div(queries, 2 * layout.query_rows), 1)))
     return minimum(threads, heads * parts), parts
 
 

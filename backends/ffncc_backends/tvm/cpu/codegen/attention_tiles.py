@@ -9,18 +9,17 @@ from ffncc_backends.tvm.cpu.codegen.vector_tile import VectorTile
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape, fits_registers
 
-_HEIGHTS = (8, 6, 4)  # of a tall tile: the first that fits the registers
-_FEW_ROWS = (
-    3  # A short tile serves so many, such as the heads that share their keys in one step of generation.
-)
+_HEIGHTS = (8, 6, 4, 3)  # of a tall tile: the first that fits the registers
+# A short tile serves so many, such as the heads that share their keys in one step of generation.
+_FEW_ROWS = 3
 _FIELDS = ("inputs", "row_bytes", "weights", "strip_bytes", "sums", "sums_row_bytes", "chunks", "resume")
 
 
 class AttentionTiles:
     """The functions of one module that multiply a few rows by some strips. Each form is defined once."""
 
-    def __init__(self, v: Vectors) -> None:
-        self.v = v
+    def __init__(self, v: Vectors, tile_vectors: int = 0) -> None:
+        self.v, self._widest = v, tile_vectors or v.target.tile_vectors
         self._names: dict[MatMulForm, str] = {}
 
     def define(self, form: MatMulForm) -> None:
@@ -29,10 +28,10 @@ class AttentionTiles:
         name = self._names[form] = f"product{len(self._names)}"
         target, module = self.v.target, self.v.module
         turn_lines = ceil_div(form.chunk_bytes(target.lanes) * UNROLL // 16, LINE)
-        widths = [vectors for vectors in (4, 2, 1) if vectors <= target.tile_vectors]
+        widths = self._widest, 2, 1
         heights = {w: next(h for h in _HEIGHTS if fits_registers(target, form, h, w)) for w in widths}
         for vectors, tall in heights.items():
-            for rows in (tall, _FEW_ROWS, 1):
+            for rows in dict.fromkeys([tall, _FEW_ROWS, 1]):
                 with module.function(f"{name}_{rows}x{vectors}", len(_FIELDS)) as arguments:
                     given = dict.fromkeys(Tile._fields, 0) | dict(zip(_FIELDS, arguments, strict=True))
                     tile = Tile(**given)

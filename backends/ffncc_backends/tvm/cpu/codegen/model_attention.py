@@ -42,7 +42,7 @@ _KEYS_WORTH_ROUNDING = 64  # With fewer, rounding to integers takes longer than 
 def emit_model_attention(target: Target, code: AttentionCode) -> Module:
     module, layout = Module(), code.layouts[-1]
     v, threads = Vectors(module, target), Threads(module, target)
-    tiles = AttentionTiles(v)
+    tiles = AttentionTiles(v, code.tile_vectors)
     for form in (form for each in code.layouts for form in (each.form, each.value_form)):
         tiles.define(form)
     with module.function("head", 5) as [job, own, head, part, work]:
@@ -125,7 +125,7 @@ class _PackedHead:
         return self._prefetching(let(self.ports[port] + head * (4 * self.depth)), self.next_head * self.group)
 
     def _prefetching(self, address: Expr, distance: Expr) -> Expr:
-        """Asks for the same token's part of this thread's next task, since rows lie too far apart to stream."""
+        """Asks for this token's part of the thread's next task, since rows lie too far apart to stream."""
         for line in range(0, 4 * self.depth, LINE):
             prefetch(address, distance + line)
         return address

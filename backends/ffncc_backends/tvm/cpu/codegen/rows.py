@@ -25,7 +25,7 @@ _SAFE_VARIANCE, _RESCALING, _LARGEST = 2.0**100, 2.0**80, 3e38
 
 
 class _Statistics(NamedTuple):
-    """A row's norm as vectors: (x × gain − mean − rest) × inverse. `rest` is what float32 loses of the mean."""
+    """A row's norm: (x × gain − mean − rest) × inverse. `rest` is what float32 loses of the mean."""
 
     gain: Expr
     mean: Expr
