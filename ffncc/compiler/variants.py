@@ -43,6 +43,9 @@ class CpuBackend(Protocol):
     def repack_image(self, machine: str) -> Image:
         """The code of `ffncc_repack` for an architecture."""
 
+    def attention_image(self, target: Target, depth: int | None, width: int | None, precision: str) -> Image:
+        """The code of a host's attention. A size of None is given at each call."""
+
 
 def cpu_backend() -> CpuBackend:
     backend = find_backend("tvm")

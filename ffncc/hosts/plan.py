@@ -6,7 +6,7 @@ A host keeps its plan in the attribute `ffncc_plan` of the model or session that
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import xxhash
 from ffncc.cache import digest
 from ffncc.compiler.budget.quality import Quality
 from ffncc.compiler.built import Built
+from ffncc.hosts.attention import AttentionKernel, add_attention, read_attention
 from ffncc.hosts.budget import Outcome
 from ffncc.hosts.report import ModelReport, Replaced, form_of, why_float32
 from ffncc.hosts.subgraph import Subgraph
@@ -53,6 +54,7 @@ class ModelPlan:
     tolerance: float
     quality: Quality
     promise: Promise | None
+    attention: dict[str, AttentionKernel] = field(default_factory=dict, kw_only=True)  # by nodes' names
 
     @classmethod
     def of(cls, outcome: Outcome, weights: Fingerprints, options: Options) -> "ModelPlan":
@@ -113,7 +115,9 @@ def save_plan(model: object, path: str | os.PathLike[str], also: Sequence[str] =
         parts[name] = vars(entry) | {"block": entry.block.add_to(writer, [*kept, *added])}
     facts = {"weights": plan.weights, "tolerance": plan.tolerance, "quality": vars(plan.quality)}
     facts["promise"] = plan.promise and dataclasses.asdict(plan.promise)
-    writer.write(path, {"written_by": __version__, "parts": parts, **facts})
+    targets = (build["target"] for part in parts.values() for build in part["block"]["builds"])
+    attention = add_attention(writer, plan.attention, targets) if plan.attention else []
+    writer.write(path, {"written_by": __version__, "parts": parts, "attention": attention, **facts})
 
 
 @needing_memory("loading the plan")
@@ -153,7 +157,9 @@ def read_plan(
                 raise InputError(f"{path}: its kernel for {name} is for another device; plan this model anew")
             entries[name] = Entry(**saved | {"block": block})
         promise = Promise.from_dict(header["promise"]) if header.get("promise") else None
-        return ModelPlan(entries, weights, float(header["tolerance"]), Quality(**header["quality"]), promise)
+        plan = ModelPlan(entries, weights, float(header["tolerance"]), Quality(**header["quality"]), promise)
+        plan.attention.update(read_attention(file, header.get("attention", [])))
+        return plan
 
 
 def _opened(file: Reader, header: Header, threads: int | None) -> Built:

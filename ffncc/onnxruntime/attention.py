@@ -1,33 +1,29 @@
 """Finds attention that is written out as matmuls and a softmax, and puts one node in its place.
 
 The node's inputs are q, k, v and the masks, in the order in which they apply to the scores. Its attributes
-`mask_kinds` and `fills` have a `MaskKind` and a number for each mask.
+`mask_kinds` and `fills` have a `MaskKind` and a number for each mask. `depth` and `width` are the heads' sizes
+where those are known, and `precision` may ask for "bfloat16" or "int8" in place of float32.
 """
 
+import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 import onnx_ir as ir
 
 from ffncc.frontends.onnx.reader import operator_of
+from ffncc.hosts.attention import AttentionKernel
 from ffncc.onnxruntime.graphs import computed_nodes, inputs_of
 from ffncc.onnxruntime.model import DOMAIN, SourceModel
 from ffncc.onnxruntime.shape_inference import ShapeInference
+from ffncc.runtime.abi import MaskKind
 
 ATTENTION = f"{DOMAIN}.Attention"
 MOST_MASKS = 3
 # The kernel scales q first, which must not overflow or vanish where the model's does not.
 _LARGEST_SCALE = 1e30
-
-
-class MaskKind(IntEnum):
-    """How a mask changes the scores. The numbers are those in library/attention.c."""
-
-    ADD = 0
-    FILL_WHERE_TRUE = 1
-    FILL_WHERE_FALSE = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,20 @@ def fuse_attention(model: SourceModel, shapes: ShapeInference) -> None:
     for node in list(model.graph):
         if operator_of(node) == "Softmax":
             fuser.fuse(node)
+
+
+def attention_kernels(nodes: Iterable[ir.Node]) -> dict[str, AttentionKernel]:
+    """Gives the kernel that each attention node asks for, by the node's name. Equal nodes share one."""
+    shared = functools.cache(AttentionKernel)
+    return {
+        str(node.name): shared(
+            node.attributes.get_int("depth"),
+            node.attributes.get_int("width"),
+            node.attributes.get_string("precision", "float32"),
+        )
+        for node in nodes
+        if operator_of(node) == ATTENTION
+    }
 
 
 class _Fuser:
@@ -91,12 +101,18 @@ class _Fuser:
             *(casts[mask.value].outputs[0] if mask.value in casts else mask.value for mask in masks),
             domain=DOMAIN,
             axes=[*orders[0], *orders[1], *orders[2], *np.argsort(order).tolist()],
+            depth=self._size(values[0], orders[0][-1]) or self._size(values[1], orders[1][-2]),
+            width=self._size(values[2], orders[2][-1]),
             scale=scale,
             zeroes_nan=int(zeroes_nan),
             mask_kinds=[int(mask.kind) for mask in masks] or None,
             fills=[mask.fill for mask in masks] or None,
         )
         shapes.replace(last, [*casts.values(), attention])
+
+    def _size(self, value: ir.Value, axis: int) -> int | None:
+        size = self.shapes.dims[value][axis]
+        return size if isinstance(size, int) and size > 0 else None
 
     def _readers(self, value: ir.Value) -> list[ir.Node | None]:
         """Lists the nodes that read a value's numbers, with None for the graph's outputs."""

@@ -62,11 +62,15 @@ class Planner:
         self.rewriter = Rewriter(model, self.partitioning, folder)
 
     def read_plan(self, path: AnyPath, settings: Mapping[str, Any]) -> ModelPlan:
-        """Opens a saved plan. A partition that the release which wrote it did not find is compiled now."""
+        """Opens a saved plan. What the release that wrote it had no kernel for is compiled now."""
         plan = read_plan(path, list(self.parts.values()), self.weights, settings)
         if new := [part for part in self.parts.values() if part.graph.name not in plan.entries]:
             plan.entries.update(ModelPlan.of(compile_each(new), self.weights, self.options).entries)
-        return plan
+        attention = self.rewriter.attention
+        for name, saved in plan.attention.items():
+            if (own := attention.get(name)) and (own.depth, own.width) == (saved.depth, saved.width):
+                attention[name] = saved
+        return dataclasses.replace(plan, attention=attention)
 
     def plan(self) -> ModelPlan:
         """Builds every partition, in the fastest formats that the limit and the sample allow."""
@@ -80,7 +84,8 @@ class Planner:
             outcome = self._plan_on_sample(self.sample)
         if self.options.tune:
             tune_shapes(outcome.blocks, self.options.tune)
-        return ModelPlan.of(outcome, self.weights, self.options)
+        plan = ModelPlan.of(outcome, self.weights, self.options)
+        return dataclasses.replace(plan, attention=self.rewriter.attention)
 
     def _compile_exact(self) -> dict[Subgraph, Built]:
         options = dataclasses.replace(self.options.for_block(), tolerance=DEFAULT_TOLERANCE, gelu="auto")

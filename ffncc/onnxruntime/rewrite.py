@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 
 from ffncc.hosts.partitioner import Partition, Partitioning
+from ffncc.onnxruntime.attention import attention_kernels
 from ffncc.onnxruntime.graphs import reads_of
 from ffncc.onnxruntime.library import LIBRARY, PAGE, PackedWeights, PartitionCode, write_library
 from ffncc.onnxruntime.model import DOMAIN, SourceModel
@@ -42,6 +43,7 @@ class Rewriter:
     def __init__(self, model: SourceModel, partitioning: Partitioning, folder: Path) -> None:
         self.folder, self._new_name = folder, model.new_name
         self._steps = [step if isinstance(step, Partition) else step.node for step in partitioning.steps]
+        self.attention = attention_kernels(step for step in self._steps if isinstance(step, ir.Node))
         self._frame = onnx.ModelProto()
         self._frame.CopyFrom(model.frame)
         read = {value for step in self._steps if isinstance(step, ir.Node) for value in reads_of(step)}
@@ -65,7 +67,8 @@ class Rewriter:
     def _write(
         self, kernels: Mapping[Partition, PartitionCode], shown: Sequence[str], lends: bool
     ) -> dict[str, PackedWeights]:
-        domain = write_library(list(kernels.values()), self.folder / LIBRARY)
+        attention = list(dict.fromkeys(self.attention.values()))
+        domain = write_library(list(kernels.values()), attention, self.folder / LIBRARY)
         proto, numbers = onnx.ModelProto(), {partition: number for number, partition in enumerate(kernels)}
         proto.CopyFrom(self._frame)
         graph, tensors = proto.graph, _WeightNames(self._new_name)
@@ -78,6 +81,9 @@ class Rewriter:
                 node.attribute.append(helper.make_attribute("number", numbers[step]))
             else:
                 ir.serde.serialize_node_into(node := graph.node.add(), step)
+                if node.domain == DOMAIN:
+                    number = attention.index(self.attention[node.name])
+                    node.attribute.append(helper.make_attribute("number", number))
             if node.domain == DOMAIN:
                 node.domain = domain
         proto.opset_import.add(domain=domain, version=1)

@@ -12,8 +12,12 @@ A shipped build whose weights are stored in another target's layout also exports
 
     void ffncc_repack(const Copy *, int64_t count, void *const memories[4]);
 
-`ports` are the addresses of the inputs and then of the outputs. What a build keeps in its scratch, and what
-its settings mean, is its own business: a new knob or number format changes nothing here.
+A host's attention exports `ffncc_run`, which takes the number of queries, `ffncc_work`, and:
+
+    void ffncc_scratch(void *const *ports, int64_t threads, int64_t *bytes);
+
+A block's `ports` are the addresses of the inputs and then of the outputs. What a build keeps in its scratch,
+and what its settings mean, is its own business: a new knob or number format changes nothing here.
 """
 
 from enum import IntEnum
@@ -87,6 +91,56 @@ class CacheField(IntEnum):
 CACHE_WORDS = len(CacheField)
 PAGE_KEYS = 256
 KEY_RUN = 16  # Keys are packed, masked and weighed in runs of so many: whole vectors on every target.
+
+
+class AttentionPort(IntEnum):
+    """The `ports` of a host's attention: softmax(masked(scale * q @ k)) @ v. No size is 0.
+
+    The words of each `AttentionOperand` follow them.
+    """
+
+    BATCH = 0
+    HEADS = 1
+    QUERIES = 2
+    KEYS = 3
+    DEPTH = 4  # of a query and a key
+    WIDTH = 5  # of a value and a result
+    SCALE = 6  # float64
+    ZEROES_NAN = 7  # whether a row of weights that is NaN becomes 0
+    MASKS = 8  # a count
+
+
+class AttentionOperand(IntEnum):
+    """The order of the float32 tensors of a host's attention. The masks apply in their order."""
+
+    Q = 0
+    K = 1
+    V = 2
+    RESULT = 3
+    FIRST_MASK = 4
+
+
+class OperandField(IntEnum):
+    """Where one `AttentionOperand` lies. Strides count floats, and are 0 along an axis that is broadcast."""
+
+    DATA = 0
+    BATCH_STRIDE = 1
+    HEAD_STRIDE = 2
+    ROW_STRIDE = 3
+    COLUMN_STRIDE = 4  # A mask's is 0 or 1.
+    MASK_KIND = 5
+    FILL = 6  # float64
+
+
+OPERAND_WORDS = len(OperandField)
+
+
+class MaskKind(IntEnum):
+    """How a mask changes the scores. A condition holds ones and zeros."""
+
+    ADD = 0
+    FILL_WHERE_TRUE = 1
+    FILL_WHERE_FALSE = 2
 
 
 class Copy(IntEnum):

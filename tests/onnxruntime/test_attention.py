@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 
 import ffncc
+from ffncc.hosts.attention import AttentionKernel
+from ffncc.onnxruntime import write_accelerated
+from ffncc.onnxruntime.model import SourceModel
 from ffncc.runtime.targets import TARGETS
-from tests.onnxruntime.models import WIDTH, Builder, assert_same, plain
+from tests.onnxruntime.models import WIDTH, Builder, assert_same, opened, plain
 
 LOWEST = float(np.finfo(np.float32).min)
 # One of each width of vector.
@@ -172,3 +175,62 @@ def test_weights_that_are_an_output_stay_the_hosts():
     b = Builder()
     weights = b("Softmax", b("MatMul", *(b.input(name, *[None] * 4) for name in "qk")))
     assert accelerated(b, b("MatMul", weights, "q"), weights)[0].ffncc_report.attention == 0
+
+
+def test_no_keys_give_zeros_and_no_channels_give_even_weights():
+    session = any_sizes(WIDTHS[0])
+    feeds = {port.name: np.ones((1, 1, 1, 1), np.float32) for port in session.get_inputs()} | {"x": X}
+    for depth, keys, expected in [(2, 0, 0), (0, 3, 1)]:
+        q, k = np.ones((1, 1, 2, depth), np.float32), np.ones((1, 1, depth, keys), np.float32)
+        v = np.arange(keys, dtype=np.float32).reshape(1, 1, keys, 1)
+        y = session.run(None, feeds | {"plain_q": q, "plain_k": k, "plain_v": v})[1]
+        assert y.tolist() == [[[[expected]] * 2]]
+
+
+def masked_heads(depth):
+    b = Builder()
+    q, k, v = (b("Transpose", b.input(name, None, None, 2, depth), perm=[0, 2, 1, 3]) for name in "qkv")
+    x = b("Mul", b("MatMul", q, b("Transpose", k, perm=[0, 1, 3, 2])), depth**-0.5)
+    weights = b("Softmax", b("Where", b.input("keep", None, 1, 1, None, kind=TensorProto.BOOL), x, -np.inf))
+    model = b.model(b("MatMul", weights, v), b.dense(b.input("x", 1, WIDTH)))
+    feeds = {name: b.rng.standard_normal((2, 300, 2, depth), np.float32) for name in "qkv"}
+    feeds |= {"keep": b.rng.random((2, 1, 1, 300)) < 0.7, "x": X}
+    feeds["k"][~feeds["keep"][:, 0, 0]] = np.nan
+    return model, feeds
+
+
+@pytest.mark.skipif(not TARGETS["avx2"].runs_here, reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [("float32", 0, 1e-5), ("bfloat16", 1e-4, 0.01), ("int8", 1e-3, 0.04)]
+)
+def test_a_node_gets_the_precision_that_it_asks_for_and_hides_nan_keys(precision, least, most, monkeypatch):
+    (model, feeds), new_node = masked_heads(24), SourceModel.new_node
+
+    def asking(self, operator, *inputs, **attributes):
+        extra = {"precision": precision} if operator == "Attention" else {}
+        return new_node(self, operator, *inputs, **attributes, **extra)
+
+    monkeypatch.setattr(SourceModel, "new_node", asking)
+    session = ffncc.accelerate(model, sample=feeds, target="avx2", tolerance=0.1, threads=2)
+    assert list(session.ffncc_plan.attention.values()) == [AttentionKernel(24, 24, precision)]
+    y, expected = (each.run(None, feeds)[0] for each in (session, plain(model)))
+    assert least <= np.linalg.norm(y - expected) / np.linalg.norm(expected) < most
+
+
+def test_a_plan_holds_the_code_of_attention_for_each_of_its_targets(tmp_path, monkeypatch):
+    (model, feeds), path = masked_heads(24), tmp_path / "model.ffnplan"
+    session = ffncc.accelerate(model, sample=feeds, target=WIDTHS[-1])
+    ffncc.save_plan(session, path, also=[WIDTHS[0]])
+    monkeypatch.setattr("ffncc_backends.tvm.cpu.builder.build_image", None)
+    loaded = ffncc.accelerate(model, plan=path)
+    assert [set(each.images) for each in loaded.ffncc_plan.attention.values()] == [{WIDTHS[0], WIDTHS[-1]}]
+    assert_same(loaded, plain(model), feeds)
+
+
+def test_code_that_fails_its_probes_is_refused(tmp_path):
+    model, feeds = masked_heads(24)
+    write_accelerated(model, tmp_path, sample=feeds, target=WIDTHS[0])
+    answers, library = AttentionKernel(24, 24, "float32").probes().exact, tmp_path / "libffncc_ops.so"
+    library.write_bytes(library.read_bytes().replace(answers.tobytes(), (answers * 1.001).tobytes()))
+    with pytest.raises(Exception, match="wrong answers on its stored probes"):
+        opened(tmp_path)

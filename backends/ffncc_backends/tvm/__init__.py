@@ -64,6 +64,12 @@ def repack_image(machine: str) -> "Image":
     return builder.repack_image(machine)
 
 
+def attention_image(target: "Target", depth: int | None, width: int | None, precision: str) -> "Image":
+    from ffncc_backends.tvm.cpu import builder
+
+    return builder.attention_image(target, depth, width, precision)
+
+
 def _gpu() -> "SourceBackend":
     return cast("SourceBackend", import_module(f"{__name__}.cuda.backend"))
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from string import Template
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from ffncc.compiler.bundle import bundle
 from ffncc.compiler.c_library import probe_blobs
 from ffncc.compiler.c_library.toolchain import link, run_compiler
 from ffncc.compiler.variants import Shippable, Variant, Variants
+from ffncc.hosts.attention import AttentionKernel
 from ffncc.ir import Graph
-from ffncc.ir.activations import EXP2_TERMS
 from ffncc.ir.walk import walk
 from ffncc.onnxruntime.attention import MOST_MASKS
 from ffncc.onnxruntime.model import DOMAIN
@@ -33,9 +32,6 @@ PAGE = 4096
 _WORDS_AT_ONCE = 1 << 15  # They stay in cache.
 _DIGITS = 16
 SIGNATURE = rb"%s\.[0-9a-f]{%d}" % (DOMAIN.encode().replace(b".", rb"\."), _DIGITS)
-
-_X86_MAXIMUM = {4: "__builtin_ia32_maxps(a, b)", 8: "__builtin_ia32_maxps256(a, b)"}
-_MAXIMUM = "(floats)(((a > b) & (ints)a) | (~(a > b) & (ints)b))"
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,20 +84,25 @@ class PartitionCode:
         return PackedWeights(cold if len(cold) else np.zeros(1, np.uint8))
 
 
-def write_library(partitions: Sequence[PartitionCode], path: Path) -> str:
+def write_library(partitions: Sequence[PartitionCode], attention: Sequence[AttentionKernel], path: Path) -> str:
     """Writes the library, and gives its operators' domain, which is unique so that sessions can mix them."""
     used = {variant.build.target for code in partitions for variant in code.variants.each}
     targets = tuple(target for target in TARGETS.values() if target in used)
     tables = _Tables()
-    rows = braces(map(tables.partition, partitions))
-    domain = f"{DOMAIN}.{digest(rows, _operators_source(targets))[:_DIGITS]}"
+    names = ", ".join(target.name for target in targets)
+    fields = [f'"{names}"', len(partitions), len(attention)]
+    fields.append(f"(const partition[]){braces(map(tables.partition, partitions))}")
+    rows = [tables.attention(kernel, targets) for kernel in attention]
+    fields.append(f"(const attention[]){braces(rows)}" if rows else "NULL")
+    domain = f"{DOMAIN}.{digest(fields, _operators_source())[:_DIGITS]}"
     lines = [host_source(), _text("tables.c"), *tables.lines]
-    lines.append(f'const tables model = {{"{domain}", {len(partitions)}, (const partition[]){rows}}};')
+    quoted = f'"{domain}"'
+    lines.append(f"const tables model = {braces([quoted, *fields])};")
     with temporary_folder() as work:
         for symbol, data in tables.blobs.items():
             (work / symbol).write_bytes(data)
         (work / "library.c").write_text("\n".join(lines))
-        (work / "operators.o").write_bytes(_operators(targets, work))
+        (work / "operators.o").write_bytes(_operators(targets[0].machine, work))
         link(work, targets[0].machine, LIBRARY, "operators.o")
         path.write_bytes((work / LIBRARY).read_bytes())
     return domain
@@ -111,47 +112,23 @@ def _text(name: str) -> str:
     return files(__name__).joinpath(name).read_text()
 
 
-def _operators(targets: tuple[Target, ...], work: Path) -> bytes:
+def _operators(machine: str, work: Path) -> bytes:
     """The object file of the operators, which is the same for every model."""
-    source = _operators_source(targets)
+    source = _operators_source()
 
     def compiled() -> bytes:
         (work / "operators.c").write_text(source)
-        run_compiler(work, targets[0].machine, "operators.o", "-c", "-ffp-contract=fast", "operators.c")
+        run_compiler(work, machine, "operators.o", "-c", "operators.c")
         return (work / "operators.o").read_bytes()
 
-    label = f"{' '.join(target.name for target in targets)} operators for ONNX Runtime"
-    return cached_build(digest(source, os.environ.get("CC")), label, compiled)
+    label = f"{machine} operators for ONNX Runtime"
+    return cached_build(digest(source, machine, os.environ.get("CC")), label, compiled)
 
 
 @functools.cache
-def _operators_source(targets: tuple[Target, ...]) -> str:
-    constants = {
-        "TARGETS": len(targets),
-        "TARGET_NAMES": f'"{", ".join(target.name for target in targets)}"',
-        "MOST_MASKS": MOST_MASKS,
-        "EXP2_TERMS": braces(EXP2_TERMS),
-    }
-    parts = [host_source(), *(f"#define {name} {value}" for name, value in constants.items())]
-    parts += map(_text, ("tables.c", "runtime.c", "partition.c", "attention.c"))
-    # Attention needs only wide vectors, so targets that have the same ones share it.
-    parts += map(_attention_source, {target.lanes: target for target in targets}.values())
-    rows = (braces([feature_mask(target), target.lanes, f"attend{target.lanes}"]) for target in targets)
-    return "\n".join([*parts, f"static const target targets[TARGETS] = {braces(rows)};\n"])
-
-
-def _attention_source(target: Target) -> str:
-    is_x86, features = (
-        target.machine == "x86_64",
-        [f for f in target.features if f in ("avx2", "fma", "avx512f")],
-    )
-    return Template(_text("attend.c.in")).substitute(
-        n=target.lanes,
-        lanes=target.lanes,
-        attribute=f'__attribute__((target("{",".join(features)}")))' if features else "",
-        larger=_X86_MAXIMUM.get(target.lanes, _MAXIMUM) if is_x86 else _MAXIMUM,
-        register="x" if is_x86 else "w",
-    )
+def _operators_source() -> str:
+    parts = map(_text, ("tables.c", "runtime.c", "partition.c", "attention.c"))
+    return "\n".join([host_source(), f"#define MOST_MASKS {MOST_MASKS}", *parts])
 
 
 class _Tables:
@@ -169,14 +146,29 @@ class _Tables:
             )
         return symbol
 
+    def _probes(self, probes: Probes | None) -> str:
+        if not probes:
+            return "{0}"
+        return braces([len(probes.exact), *(self._blob(bytes(b)) for b in probe_blobs(probes).values())])
+
     def _variant(self, variant: Variant, probes: Probes | None) -> str:
         words = self._blob(build_words(variant.build, variant.copies).tobytes())
-        stored = (
-            [len(probes.exact), *(self._blob(bytes(b)) for b in probe_blobs(probes).values())]
-            if probes
-            else [0]
+        return braces([words, self._blob(variant.build.image.code, is_code=True), self._probes(probes)])
+
+    def attention(self, kernel: AttentionKernel, targets: Sequence[Target]) -> str:
+        variants, probes = [], kernel.probes()
+        for target in targets:
+            image = kernel.image(target)
+            entries = (image.symbols[f"ffncc_{name}"] for name in ("run", "work", "scratch"))
+            variants.append(braces([self._blob(image.code, is_code=True), feature_mask(target), *entries]))
+        return braces(
+            [
+                *(kernel.depth or 0, kernel.width or 0, len(variants)),
+                f"(const attention_variant[]){braces(variants)}",
+                self._probes(probes),
+                braces(rows.shape[1] for rows in (*probes.inputs, probes.exact)),
+            ]
         )
-        return braces([words, self._blob(variant.build.image.code, is_code=True), braces(stored)])
 
     def partition(self, code: PartitionCode) -> str:
         graph, ports = code.graph, code.graph.ports

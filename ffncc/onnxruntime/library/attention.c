@@ -1,140 +1,154 @@
 
-/* The operator softmax(masked(scale * q @ k)) @ v, in float32. Its inputs are q, k, v and any masks, and all
- * broadcast as in MatMul and Add. The masks apply in order: each is added to the scores, or is a condition of
- * ones and zeros that puts its fill in their place. `axes` says where q, k, v and the result keep each of the
- * formula's axes, so that none of them is transposed in memory. */
+/* The operator softmax(masked(scale * q @ k)) @ v. Its inputs are q, k, v and any masks, and all broadcast as in
+ * MatMul and Add. `axes` says where q, k, v and the result keep each of the formula's axes, so that none of them
+ * is transposed in memory. This only describes the tensors to the generated code. */
 enum { Q, K, V, RESULT, FIRST_MASK, OPERANDS = FIRST_MASK + MOST_MASKS };
-enum { ADD, FILL_WHERE_TRUE, FILL_WHERE_FALSE }; /* MaskKind, in attention.py */
 enum { BATCH, HEAD, ROW, COLUMN };
-enum { QUERIES_AT_ONCE = 24 }; /* Their scores stay in the first cache up to about 256 keys. */
-/* Handing work to another thread pays from about this many multiplications. */
-enum { WORK_WORTH_A_THREAD = 250000 };
+
+/* OperandField and AttentionPort, in runtime/abi.py */
+typedef struct {
+  const void *data;
+  int64_t strides[4], mask_kind;
+  double fill;
+} operand;
 
 typedef struct {
-  float *data;
-  int64_t sizes[4], strides[4]; /* The stride of an axis of size 1 is 0. */
-} view;
+  int64_t sizes[4], depth, width; /* `sizes` are the scores'. */
+  double scale;
+  int64_t zeroes_nan, masks;
+  operand operands[OPERANDS];
+} attention_ports;
 
 typedef struct {
   thread_estimate estimate;
-  const target *target;
-  size_t rank, masks;
-  int64_t axes[4 * FIRST_MASK], mask_kinds[MOST_MASKS], zeroes_nan;
-  float scale, fills[MOST_MASKS];
+  const attention *attention;
+  const attention_variant *variant;
+  size_t rank;
+  int64_t axes[4 * FIRST_MASK], record[BLOCK_SETTINGS];
+  attention_ports ports; /* Each call adds its tensors to a copy. */
 } attention_kernel;
 
-struct attention_job {
-  const attention_kernel *kernel;
-  view views[OPERANDS];
-  int64_t heads, queries, keys, depth, width;
-  int64_t parts, tasks, claimed, threads; /* Each head's queries are cut into parts. */
-  size_t floats;                          /* of each thread's memory */
-  float *memory;
-};
+static status run_attention(attention_kernel *kernel, void *call, const attention_ports *ports) {
+  typedef void measure(const void *, int64_t, int64_t *);
+  const attention_variant *variant = kernel->variant;
+  int64_t threads = threads_of(&kernel->estimate), bytes;
+  ((measure *)(variant->code + variant->scratch))(ports, threads, &bytes);
+  return run_generated(variant->code + variant->run, kernel->record, ports, ports->sizes[ROW], threads, bytes,
+                       &kernel->estimate, call);
+}
 
-static int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
+static int run_attention_probes(void *opened, const void *const *rows, int64_t tokens) {
+  attention_kernel *kernel = opened;
+  int64_t depth = kernel->attention->probe_widths[Q], width = kernel->attention->probe_widths[V];
+  attention_ports ports = {.sizes = {1, 1, tokens, tokens}, .depth = depth, .width = width, .scale = 1, .masks = 1};
+  ports.operands[Q] = (operand){.data = rows[0], .strides = {0, 0, depth, 1}};
+  ports.operands[K] = (operand){.data = rows[1], .strides = {0, 0, 1, depth}};
+  ports.operands[V] = (operand){.data = rows[2], .strides = {0, 0, width, 1}};
+  ports.operands[FIRST_MASK] = (operand){.data = rows[3], .strides = {0, 0, tokens, 1}};
+  ports.operands[RESULT] = (operand){.data = rows[4], .strides = {0, 0, width, 1}};
+  return !run_attention(kernel, NULL, &ports);
+}
 
-static float *start_of(const attention_job *job, size_t operand, int64_t head) {
-  const view *x = job->views + operand;
-  return x->data + head / job->heads * x->strides[BATCH] + head % job->heads * x->strides[HEAD];
+static status read_attention_node(const void *node, attention_kernel *own) {
+  size_t inputs, outputs, count = sizeof own->axes / sizeof *own->axes;
+  int64_t number, kinds[MOST_MASKS];
+  float scale, fills[MOST_MASKS];
+  TRY(ort.int_attribute(node, "number", &number));
+  TRY(ort.ints_attribute(node, "axes", own->axes, &count));
+  TRY(ort.int_attribute(node, "zeroes_nan", &own->ports.zeroes_nan));
+  TRY(ort.float_attribute(node, "scale", &scale));
+  TRY(ort.count_inputs(node, &inputs));
+  TRY(ort.count_outputs(node, &outputs));
+  size_t rank = count / FIRST_MASK, masks = inputs - RESULT;
+  int is_sound = (count == 12 || count == 16) && masks <= MOST_MASKS && outputs == 1 && (size_t)number < model.attention_count;
+  for (size_t place = 0; is_sound && place < FIRST_MASK; place++) {
+    size_t seen = 0;
+    for (const int64_t *axis = own->axes + place * rank; axis < own->axes + (place + 1) * rank; axis++)
+      seen |= (size_t)*axis < rank ? 1 << *axis : 0;
+    is_sound = seen + 1 == (size_t)1 << rank;
+  }
+  if (is_sound && masks) {
+    size_t kind_count = MOST_MASKS, fill_count = MOST_MASKS;
+    TRY(ort.ints_attribute(node, "mask_kinds", kinds, &kind_count));
+    TRY(ort.floats_attribute(node, "fills", fills, &fill_count));
+    is_sound = kind_count == masks && fill_count == masks;
+  }
+  if (!is_sound) return refuse("an attention node is malformed: %s", NOT_OURS);
+  own->attention = model.attentions + number, own->rank = rank, own->ports.scale = scale, own->ports.masks = masks;
+  for (size_t mask = 0; mask < masks; mask++)
+    own->ports.operands[FIRST_MASK + mask] = (operand){.mask_kind = kinds[mask], .fill = fills[mask]};
+  return NULL;
+}
+
+static status prepare_attention(const void *node, attention_kernel *kernel) {
+  TRY(read_attention_node(node, kernel));
+  const attention *own = kernel->attention;
+  kernel->variant = own->variants;
+  for (int64_t features = host_features(); kernel->variant->features & ~features;)
+    if (++kernel->variant == own->variants + own->variant_count) return refuse_cpu();
+  kernel->record[BLOCK_WORK] = (int64_t)(kernel->variant->code + kernel->variant->work);
+  lend_session_threads(kernel->record);
+  int verdict = host_check(run_attention_probes, kernel, &own->probes, own->probe_widths, 4, 1);
+  return verdict > 0 ? NULL : refuse_code(verdict);
 }
 
 static status create_attention(const definition *op, const void *api, const void *node, void **made) {
-  attention_kernel own;
-  size_t target, inputs, outputs, count = sizeof own.axes / sizeof *own.axes;
   (void)op, (void)api;
-  TRY(choose_target(&target));
-  TRY(ort.ints_attribute(node, "axes", own.axes, &count));
-  TRY(ort.int_attribute(node, "zeroes_nan", &own.zeroes_nan));
-  TRY(ort.float_attribute(node, "scale", &own.scale));
-  TRY(ort.count_inputs(node, &inputs));
-  TRY(ort.count_outputs(node, &outputs));
-  own.target = targets + target, own.rank = count / FIRST_MASK, own.masks = inputs - RESULT;
-  int is_sound = (count == 12 || count == 16) && own.masks <= MOST_MASKS && outputs == 1;
-  for (size_t operand = 0; is_sound && operand < FIRST_MASK; operand++) {
-    size_t seen = 0;
-    for (const int64_t *axis = own.axes + operand * own.rank; axis < own.axes + (operand + 1) * own.rank; axis++)
-      seen |= (size_t)*axis < own.rank ? 1 << *axis : 0;
-    is_sound = seen + 1 == (size_t)1 << own.rank;
-  }
-  if (is_sound && own.masks) {
-    size_t kinds = MOST_MASKS, fills = MOST_MASKS;
-    TRY(ort.ints_attribute(node, "mask_kinds", own.mask_kinds, &kinds));
-    TRY(ort.floats_attribute(node, "fills", own.fills, &fills));
-    is_sound = kinds == own.masks && fills == own.masks;
-  }
-  if (!is_sound) return refuse("an attention node is malformed: %s", NOT_OURS);
-  if (!(*made = open_kernel(sizeof own))) return out_of_memory();
-  own.estimate = *(thread_estimate *)*made;
-  *(attention_kernel *)*made = own;
-  return NULL;
+  attention_kernel *kernel = open_kernel(sizeof *kernel);
+  status failure = kernel ? prepare_attention(node, kernel) : out_of_memory();
+  if (failure) close_kernel(kernel);
+  else *made = kernel;
+  return failure;
 }
 
-/* `axes` is NULL if they are in order. Any that are missing are the first ones. */
-static view view_of(const tensor *x, const int64_t *axes) {
-  view seen = {x->data, {1, 1, 1, 1}, {0}};
+/* Fills in where `x` lies, and its four sizes. `axes` is NULL if they are in order. Any that are missing are the first. */
+static void describe_operand(const tensor *x, const int64_t *axes, operand *seen, int64_t *sizes) {
+  seen->data = x->data;
+  for (size_t at = 0; at < 4 - x->rank; at++) sizes[at] = 1;
   for (size_t place = 0; place < x->rank; place++) {
     size_t axis = axes ? (size_t)axes[place] : place, at = 4 - x->rank + place;
-    seen.sizes[at] = x->sizes[axis], seen.strides[at] = x->sizes[axis] > 1;
-    while (++axis < x->rank) seen.strides[at] *= x->sizes[axis];
+    sizes[at] = x->sizes[axis], seen->strides[at] = x->sizes[axis] > 1;
+    while (++axis < x->rank) seen->strides[at] *= x->sizes[axis];
   }
-  return seen;
 }
 
-static status describe_job(const attention_kernel *kernel, void *call, attention_job *job) {
-  view *views = job->views;
-  int64_t sizes[4] = {1, 1, 1, 1}, fits = 1;
+static status describe_inputs(const attention_kernel *kernel, void *call, attention_ports *ports) {
+  int64_t sizes[OPERANDS][4], fits = 1;
   tensor x;
-  for (size_t place = 0; place < RESULT + kernel->masks; place++) {
-    TRY(read_input(call, place, &x));
+  for (int axis = BATCH; axis <= COLUMN; axis++) ports->sizes[axis] = 1;
+  for (size_t input = 0; input < RESULT + (size_t)ports->masks; input++) {
+    size_t place = input + (input >= RESULT);
+    TRY(read_input(call, input, &x));
     if (place < RESULT ? x.rank != kernel->rank : x.rank > kernel->rank)
       return refuse("attention was given a tensor with %zu axes", x.rank);
-    view *seen = views + place + (place >= RESULT);
-    *seen = view_of(&x, place < RESULT ? kernel->axes + place * x.rank : NULL);
+    describe_operand(&x, place < RESULT ? kernel->axes + place * x.rank : NULL, ports->operands + place, sizes[place]);
     for (int axis = BATCH; axis <= COLUMN; axis++)
-      if (axis < ROW || place >= RESULT || place == (axis == ROW ? Q : K)) fits &= broadcast(sizes + axis, seen->sizes[axis]);
+      if (axis < ROW || place >= RESULT || place == (axis == ROW ? Q : K)) fits &= broadcast(ports->sizes + axis, sizes[place][axis]);
   }
-  if (!fits || sizes[COLUMN] != views[V].sizes[ROW] || views[Q].sizes[COLUMN] != views[K].sizes[ROW])
+  ports->depth = sizes[Q][COLUMN], ports->width = sizes[V][COLUMN];
+  if (!fits || ports->sizes[COLUMN] != sizes[V][ROW] || ports->depth != sizes[K][ROW])
     return refuse("the shapes of attention's inputs do not broadcast; do the model's inputs agree in their sizes?");
-  job->heads = sizes[HEAD], job->queries = sizes[ROW], job->keys = sizes[COLUMN];
-  job->depth = views[Q].sizes[COLUMN], job->width = sizes[COLUMN] = views[V].sizes[COLUMN];
-  const int64_t *axes = kernel->axes + RESULT * kernel->rank;
-  x.rank = kernel->rank;
-  for (size_t place = 0; place < x.rank; place++) x.sizes[axes[place]] = sizes[4 - x.rank + place];
-  TRY(make_output(call, 0, &x));
-  views[RESULT] = view_of(&x, axes);
-  job->tasks = job->queries && job->width ? sizes[BATCH] * sizes[HEAD] : 0;
+  const attention *own = kernel->attention;
+  if ((own->depth && own->depth != ports->depth) || (own->width && own->width != ports->width))
+    return refuse("attention was given heads of another size than the model declares");
   return NULL;
-}
-
-static void take_attention_tasks(void *shared, size_t seat) {
-  attention_job *job = shared;
-  /* Runs of neighbouring heads, which get shorter towards the end. */
-  for (int64_t first, left; (left = job->tasks - __atomic_load_n(&job->claimed, __ATOMIC_RELAXED)) > 0;) {
-    int64_t count = 1 + left / (2 * job->threads);
-    first = __atomic_fetch_add(&job->claimed, count, __ATOMIC_RELAXED);
-    for (int64_t number = first; number < first + count && number < job->tasks; number++)
-      job->kernel->target->attend(job, number, number + 1 < first + count, job->memory + seat * job->floats);
-  }
 }
 
 static status compute_attention(void *opened, void *call) {
-  attention_job job = {.kernel = opened, .parts = 1};
-  TRY(describe_job(opened, call, &job));
-  if (!job.tasks) return NULL;
-  double work = (double)job.tasks * (job.queries + 8) * job.keys * (job.depth + job.width); /* with the packing */
-  int64_t threads = threads_of(opened);
-  if (work < WORK_WORTH_A_THREAD * threads) threads = 1 + work / WORK_WORTH_A_THREAD;
-  while (threads > 1 && job.tasks < 4 * threads && job.queries >= 4 * QUERIES_AT_ONCE * job.parts) job.parts *= 2, job.tasks *= 2;
-  job.threads = threads = threads < job.tasks ? threads : job.tasks;
-  int64_t panel = 2 * job.kernel->target->lanes, keys = round_up(job.keys, panel), width = round_up(job.width, panel);
-  job.floats = round_up(keys * (job.depth + width + QUERIES_AT_ONCE + 1) + QUERIES_AT_ONCE * (job.depth + width), 1024);
-  scratch *own = take_scratch(sizeof(float) * job.floats * threads);
-  if (!own) return out_of_memory();
-  job.memory = (float *)own->memory;
-  if (threads > 1) own->failure = on_threads(opened, call, take_attention_tasks, &job, threads);
-  else take_attention_tasks(&job, 0);
-  return return_scratch(own);
+  attention_kernel *kernel = opened;
+  attention_ports ports = kernel->ports;
+  TRY(describe_inputs(kernel, call, &ports));
+  const int64_t *axes = kernel->axes + RESULT * kernel->rank;
+  int64_t sizes[4] = {ports.sizes[BATCH], ports.sizes[HEAD], ports.sizes[ROW], ports.width};
+  tensor y = {.rank = kernel->rank};
+  for (size_t place = 0; place < y.rank; place++) y.sizes[axes[place]] = sizes[4 - y.rank + place];
+  TRY(make_output(call, 0, &y));
+  if (!bytes_of(&y)) return NULL;
+  if (!ports.sizes[COLUMN]) return memset(y.data, 0, bytes_of(&y)), NULL;
+  describe_operand(&y, axes, ports.operands + RESULT, sizes);
+  static const float zero; /* The product of rows with no channels is that of two zeros. */
+  if (!ports.depth) ports.depth = 1, ports.operands[Q] = ports.operands[K] = (operand){.data = &zero};
+  return run_attention(kernel, call, &ports);
 }
 
 static const definition attention_operator = {

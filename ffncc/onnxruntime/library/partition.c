@@ -11,8 +11,6 @@ typedef struct {
   int64_t record[];
 } partition_kernel;
 
-static const char NOT_OURS[] = "the model and this library were not written together, or one is damaged";
-
 static int is_intact(const char *tensor, const weights *part) {
   uint64_t sum = 0, word;
   for (size_t place = 0; place < part->bytes / 8; place++)
@@ -31,30 +29,11 @@ static status read_weights(const void *node, size_t place, size_t bytes, const c
   return found.rank == 1 && (size_t)found.sizes[0] == bytes ? NULL : refuse("the weights have another size: %s", NOT_OURS);
 }
 
-typedef struct {
-  void (*work)(void *);
-  void *job;
-} generated;
-
-static void do_generated(void *shared, size_t seat) { (void)seat, ((generated *)shared)->work(((generated *)shared)->job); }
-
-/* The generated code's job is the start of its scratch memory, which leads to the call that it serves. */
-static void on_session_threads(void (*work)(void *), void *job, int64_t unused, int64_t flags, int64_t threads) {
-  scratch *own = (scratch *)((char *)job - __builtin_offsetof(scratch, memory));
-  (void)unused, (void)flags;
-  if (!own->call) work(job);
-  else if (!own->failure) own->failure = on_threads(own->estimate, own->call, do_generated, &(generated){work, job}, threads);
-}
-
 static status run_rows(partition_kernel *kernel, void *call, const void *const *ports, int64_t tokens) {
-  typedef void entry(void *, const void *const *, int64_t, int64_t, void *);
   const host_build *build = (const host_build *)kernel->variant->build;
   int64_t threads = threads_of(&kernel->estimate);
-  scratch *own = take_scratch(build->shared_scratch + threads * build->thread_scratch);
-  if (!own) return out_of_memory();
-  own->call = call, own->estimate = &kernel->estimate;
-  ((entry *)(kernel->variant->code + build->run))(kernel->record, ports, tokens, threads, own->memory);
-  return return_scratch(own);
+  return run_generated(kernel->variant->code + build->run, kernel->record, ports, tokens, threads,
+                       build->shared_scratch + threads * build->thread_scratch, &kernel->estimate, call);
 }
 
 static int run_probes(void *kernel, const void *const *ports, int64_t tokens) { return !run_rows(kernel, NULL, ports, tokens); }
@@ -87,16 +66,14 @@ static status create_partition(const definition *op, const void *api, const void
   partition_kernel *kernel = open_kernel(sizeof *kernel + 8 * (BLOCK_SETTINGS + build->settings));
   if (!kernel) return out_of_memory();
   kernel->partition = own, kernel->variant = variant, kernel->cold_is_checked = build->copies > 0;
-  kernel->record[BLOCK_BORROWED] = (int64_t)on_session_threads;
-  static int64_t no_pool[POOL_BYTES / 8]; /* A call on one thread is given a pool, and leaves it alone. */
-  kernel->record[BLOCK_POOL] = (int64_t)no_pool;
+  lend_session_threads(kernel->record);
   int verdict = host_prepare(kernel->record, build, variant->code, hot, cold) ? 1 : -1;
   if (verdict > 0 && variant->probes.tokens)
     verdict = host_check(run_probes, kernel, &variant->probes, own->widths, own->inputs, own->outputs);
   kernel->record[BLOCK_REDONE] = 0;
   if (verdict > 0) return *made = kernel, NULL;
   close_partition(kernel);
-  return verdict ? out_of_memory() : refuse("the code gave wrong answers on its stored probes; do not use it on this CPU");
+  return refuse_code(verdict);
 }
 
 static int64_t count_tokens(const tensor *x) {

@@ -227,21 +227,45 @@ static void close_kernel(void *kernel) {
   pthread_mutex_unlock(&common.lock);
 }
 
-typedef struct attention_job attention_job;
 typedef struct {
-  int64_t features, lanes;
-  void (*attend)(const attention_job *job, int64_t number, int has_next, float *memory);
-} target;
-static const target targets[TARGETS]; /* best first */
+  void (*work)(void *);
+  void *job;
+} generated;
+
+static void do_generated(void *shared, size_t seat) { (void)seat, ((generated *)shared)->work(((generated *)shared)->job); }
+
+/* The generated code's job is the start of its scratch memory, which leads to the call that it serves. */
+static void on_session_threads(void (*work)(void *), void *job, int64_t unused, int64_t flags, int64_t threads) {
+  scratch *own = (scratch *)((char *)job - __builtin_offsetof(scratch, memory));
+  (void)unused, (void)flags;
+  if (!own->call) work(job);
+  else if (!own->failure) own->failure = on_threads(own->estimate, own->call, do_generated, &(generated){work, job}, threads);
+}
+
+static void lend_session_threads(int64_t *record) {
+  static int64_t no_pool[POOL_BYTES / 8]; /* A call on one thread is given a pool, and leaves it alone. */
+  record[BLOCK_BORROWED] = (int64_t)on_session_threads, record[BLOCK_POOL] = (int64_t)no_pool;
+}
+
+/* Runs an `ffncc_run` in so many `bytes` of scratch. Without a `call`, this thread does all the work. */
+static status run_generated(const char *run, int64_t *record, const void *ports, int64_t tokens, int64_t threads,
+                            size_t bytes, thread_estimate *estimate, void *call) {
+  typedef void entry(void *, const void *, int64_t, int64_t, void *);
+  scratch *own = take_scratch(bytes);
+  if (!own) return out_of_memory();
+  own->call = call, own->estimate = estimate;
+  ((entry *)run)(record, ports, tokens, threads, own->memory);
+  return return_scratch(own);
+}
+
+static const char NOT_OURS[] = "the model and this library were not written together, or one is damaged";
 
 static status refuse_cpu(void) {
   return refuse("this CPU runs none of the library's instruction sets (%s); accelerate the model again, "
-                "without --target or with --also", TARGET_NAMES);
+                "without --target or with --also", model.targets);
 }
 
-static status choose_target(size_t *chosen) {
-  int64_t features = host_features();
-  for (*chosen = 0; *chosen < TARGETS; ++*chosen)
-    if (!(targets[*chosen].features & ~features)) return NULL;
-  return refuse_cpu();
+/* `verdict` is that of a `host_check` which did not pass. */
+static status refuse_code(int verdict) {
+  return verdict ? out_of_memory() : refuse("the code gave wrong answers on its stored probes; do not use it on this CPU");
 }

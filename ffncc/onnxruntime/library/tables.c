@@ -19,8 +19,22 @@ typedef struct {
 } partition;
 
 typedef struct {
-  const char *domain;
-  size_t partition_count;
+  const char *code;
+  int64_t features, run, work, scratch; /* The last three are offsets in the code. */
+} attention_variant;
+
+typedef struct {
+  int64_t depth, width; /* 0 if the code takes any */
+  size_t variant_count;
+  const attention_variant *variants; /* best first */
+  host_probes probes;
+  size_t probe_widths[5]; /* of q, k, v, a mask and the result */
+} attention;
+
+typedef struct {
+  const char *domain, *targets;
+  size_t partition_count, attention_count;
   const partition *partitions;
+  const attention *attentions;
 } tables;
 extern const tables model __attribute__((visibility("hidden")));

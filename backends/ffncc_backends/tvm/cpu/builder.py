@@ -16,6 +16,7 @@ from ffncc.runtime.image import Image
 from ffncc.runtime.targets import TARGETS, Target
 from ffncc.support.machine import allowed_threads, on_given_cores
 from ffncc_backends.tvm.cpu import worker
+from ffncc_backends.tvm.cpu.attention_layout import attention_form
 from ffncc_backends.tvm.cpu.forms import MatMulForm, TileShape
 
 
@@ -50,6 +51,18 @@ def tile_image(form: MatMulForm, shape: TileShape, target: Target) -> Image:
 def step_image(request: worker.Request, label: str, target: Target) -> Image:
     """The code of a model's driver, or of one of its steps that is no block."""
     return build_image(request, repr(request), target, label)
+
+
+def attention_image(target: Target, depth: int | None, width: int | None, precision: str) -> Image:
+    """The code of a host's attention. Targets that would use the same instructions share the least one's."""
+    form = attention_form(target, precision)
+    *_, least = (
+        each
+        for each in TARGETS.values()
+        if (each.machine, each.lanes, attention_form(each, precision)) == (target.machine, target.lanes, form)
+    )
+    request = "host_attention", "emit_host_attention", (form, depth, width)
+    return build_image(request, repr(request), least, f"attention for a host, in {precision}")
 
 
 def repack_image(machine: str) -> Image:
