@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ffncc.backend import ModelKernel, TunableModel, find_backend
 from ffncc.compiler.budget.model import PlannableModel, limit_for, split_sample
 from ffncc.compiler.budget.search import spend
+from ffncc.compiler.c_library import export_c
 from ffncc.compiler.check import Measurement, tolerance_for
 from ffncc.compiler.model_check import ModelReference
 from ffncc.compiler.model_save import add_model, bundle_model
@@ -68,6 +70,12 @@ class BuiltModel(CompiledModel):
     def save(self, path: str | os.PathLike[str], also: Sequence[str] = ()) -> None:
         writer = Writer()
         writer.write(path, add_model(writer, bundle_model(self, self.probes, also)))
+
+    @needing_memory("exporting the model")
+    def export_c(
+        self, folder: str | os.PathLike[str], name: str = "ffn", also: Sequence[str] = ()
+    ) -> list[Path]:
+        return export_c(bundle_model(self, self.probes, also), folder, name)
 
 
 def model_options(settings: Mapping[str, Any]) -> Options:

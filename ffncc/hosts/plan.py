@@ -139,9 +139,8 @@ def read_plan(
     with reading(path) as file:
         header = file.header
         if "parts" not in header:
-            raise InputError(
-                f"{path}: holds a single block, and no model's plan; ffncc.load_compiled runs it"
-            )
+            held = "a whole model" if "interface" in header else "a single block"
+            raise InputError(f"{path}: holds {held}, and no model's plan; ffncc.load_compiled runs it")
         if difference := _difference(header["weights"], weights):
             raise InputError(f"{path}: is a plan for other weights ({difference}); plan this model anew")
         entries = {}

@@ -31,22 +31,24 @@ class ModelProbes:
     stride: int = 1
     decodes: bool = False  # whether the model can also go on from a cache
 
+    @property
+    def sizes(self) -> Array:
+        """Each row's norm, or the median row's if that is more: a single logit may be near zero by chance."""
+        sizes = np.linalg.norm(self.exact, axis=-1)
+        return np.asarray(np.maximum(sizes, np.median(sizes)))
+
     def measure(self, kernel: ModelKernel) -> WorstAnswer:
         """Runs the kernel in each way that it can be run, and gives the worst of its answers."""
         return max(self._runs(kernel))
 
     def worst(self, answers: Array, rows: Array | slice = slice(None)) -> WorstAnswer:
-        """Judges the answers for `rows`. An error is ‖answer − exact‖ / ‖exact‖, and infinite for a NaN.
-
-        A row counts as no smaller than the median row, since a single logit may be near zero by chance.
-        """
+        """Judges the answers for `rows`. An error is ‖answer − exact‖ / size, and infinite for a NaN."""
         answers, exact = answers[:, :: self.stride], self.exact[rows]
         if answers.shape != exact.shape:
             return WorstAnswer(math.inf, 0)
         with np.errstate(all="ignore"):
-            sizes = np.linalg.norm(self.exact, axis=-1)
             distances = np.linalg.norm(answers - exact, axis=-1)
-            errors = np.where(distances == 0, 0, distances / np.maximum(sizes[rows], np.median(sizes)))
+            errors = np.where(distances == 0, 0, distances / self.sizes[rows])
         errors[np.isnan(errors)] = np.inf
         texts = np.arange(len(self.batch))
         owners = texts if len(self.exact) == len(texts) else np.repeat(texts, self.batch.lengths)

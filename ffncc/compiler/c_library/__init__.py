@@ -1,4 +1,4 @@
-"""Exports a compiled block as a shared library and a header."""
+"""Exports a compiled block or whole model as a shared library and a header."""
 
 import os
 import re
@@ -10,11 +10,13 @@ from string import Template
 import numpy as np
 
 from ffncc.compiler.bundle import Bundle
+from ffncc.compiler.c_library.calls import LibraryCall, block_call, model_call
 from ffncc.compiler.c_library.toolchain import link
+from ffncc.compiler.model_save import ModelBundle
+from ffncc.compiler.variants import Variants
 from ffncc.runtime.abi import LINE
 from ffncc.runtime.c import braces, build_words, host_source
 from ffncc.runtime.probes import Probes
-from ffncc.support.arrays import Ports
 from ffncc.support.errors import InputError, UnsupportedError
 from ffncc.support.files import Output, make_folder, writing
 from ffncc.support.integers import round_up
@@ -26,7 +28,7 @@ _HEADER_SIGNATURE = rb"\A/\* [^\n]* compiled by ffncc"
 _LIBRARY_SIGNATURE = rb"\A\x7fELF.*?the code gave wrong answers on its stored probes"
 
 
-def export_c(contents: Bundle, folder: str | os.PathLike[str], name: str) -> list[Path]:
+def export_c(contents: Bundle | ModelBundle, folder: str | os.PathLike[str], name: str) -> list[Path]:
     """Writes lib`name`.so and `name`.h. `name` also starts every C name in them."""
     if not re.fullmatch(r"(?!host$)[a-z][a-z0-9_]{1,39}", name):
         raise InputError(
@@ -42,7 +44,8 @@ def export_c(contents: Bundle, folder: str | os.PathLike[str], name: str) -> lis
         )
     library, header = f"lib{name}.so", f"{name}.h"
     with temporary_folder() as work:
-        _write_sources(work, contents, name)
+        call = block_call(contents) if isinstance(contents, Bundle) else model_call(contents)
+        _write_sources(work, contents.variants, call, name)
         link(work, machines.pop(), library)
         make_folder(folder)
         with writing() as written:
@@ -51,39 +54,6 @@ def export_c(contents: Bundle, folder: str | os.PathLike[str], name: str) -> lis
                 with (work / file).open("rb") as built, written.open(output) as target:
                     shutil.copyfileobj(built, target)
     return [Path(folder, library), Path(folder, header)]
-
-
-def _signature(ports: Ports, prefix: str) -> dict[str, str]:
-    """The templates' text for the ports. A feed-forward block takes x, a residual that may be NULL, and y."""
-    if list(ports.inputs) in (["x"], ["x", "residual"]) and len(ports.outputs) == 1:
-        inputs, outputs, residual = ["x", "residual"], ["y"], ports.inputs.get("residual", 0)
-        widths = [
-            f"D_MODEL {ports.d_model} /* floats in a token of x */",
-            f"D_RESIDUAL {residual} /* floats in a token of the residual; 0 if the block takes none */",
-            f"D_OUT {ports.outputs[0]} /* floats in a token of y */",
-        ]
-    else:
-        inputs, outputs = (
-            [f"{c}{place}" for place in range(len(each))]
-            for c, each in (("x", ports.inputs), ("y", ports.outputs))
-        )
-        named = zip(
-            inputs + outputs,
-            [*ports.inputs, *ports.output_names],
-            [*ports.inputs.values(), *ports.outputs],
-            strict=True,
-        )
-        widths = [
-            f"D_{port.upper()} {width} /* floats in a token of {name!a} */" for port, name, width in named
-        ]
-    return {
-        "widths": "\n".join(f"#define {prefix}_{line}" for line in widths),
-        "parameters": ", ".join([*(f"const float *{x}" for x in inputs), *(f"float *{y}" for y in outputs)]),
-        "ports": braces(inputs[: len(ports.inputs)] + outputs),
-        "needless": " || ".join(inputs[len(ports.inputs) :]) or "0",
-        "port_widths": braces([*ports.inputs.values(), *ports.outputs]),
-        "inputs": str(len(ports.inputs)),
-    }
 
 
 def probe_blobs(probes: Probes) -> dict[str, memoryview]:
@@ -95,13 +65,22 @@ def probe_blobs(probes: Probes) -> dict[str, memoryview]:
     }
 
 
-def _write_sources(work: Path, contents: Bundle, name: str) -> None:
-    probes = contents.probes
-    blobs = probe_blobs(probes)
-    stored, builds = contents.variants.stored, []
+def _statuses(call: LibraryCall, targets: str) -> dict[str, str]:
+    """Each status's name and text, in the order of their numbers."""
+    errors = {
+        "ARGUMENT": "a null or needless pointer, a count out of range, or an output overlaps another array",
+        "CPU": f"this CPU runs none of the library's instruction sets: {targets}",
+        "RESOURCES": "the system refused memory, executable memory or a thread",
+        "CHECK": "the code gave wrong answers on its stored probes",
+    }
+    return {"OK": "no error"} | {f"ERROR_{name}": text for name, text in (errors | call.errors).items()}
+
+
+def _write_sources(work: Path, variants: Variants, call: LibraryCall, name: str) -> None:
+    blobs, stored, builds = probe_blobs(call.probes), variants.stored, []
     with (work / "stored_weights").open("wb") as file:
         file.writelines([stored.weights.data, bytes(-len(stored.weights) % LINE), stored.cold_weights.data])
-    for number, variant in enumerate(contents.variants.each):
+    for number, variant in enumerate(variants.each):
         own = {
             f"build{number}": build_words(variant.build, variant.copies).data,
             f"code{number}": memoryview(variant.build.image.code),
@@ -110,18 +89,30 @@ def _write_sources(work: Path, contents: Bundle, name: str) -> None:
         builds.append(braces(own))
     for symbol, data in blobs.items():
         (work / symbol).write_bytes(data)
-    values = _signature(contents.compiled.ports, name.upper()) | {
+    prefix, targets = name.upper(), ", ".join(variant.build.target.name for variant in variants.each)
+    statuses = _statuses(call, targets)
+    values = call.values | {
         "name": name,
-        "NAME": name.upper(),
-        "targets": ", ".join(variant.build.target.name for variant in contents.variants.each),
+        "NAME": prefix,
+        "title": call.title,
+        "kind": call.kind,
+        "handle": f"{name}_{call.kind}",
+        "targets": targets,
+        "constants": "\n".join(f"#define {prefix}_{line}" for line in call.constants),
+        "statuses": ",\n".join(
+            f"  {prefix}_{status} = {number} /* {text} */"
+            for number, (status, text) in enumerate(statuses.items())
+        ),
+        "status_texts": braces(f'"{text}"' for text in statuses.values()),
         "embedded": "\n".join(f'EMBED({symbol}, ".rodata", 64)' for symbol in blobs),
         "cold_offset": str(round_up(len(stored.weights), LINE)),
         "builds": braces(builds),
-        "probes": str(len(probes.exact)),
+        "probe_rows": len(call.probes.exact),
     }
 
     def filled(template: str) -> str:
         return Template(files(__name__).joinpath(template).read_text()).substitute(values)
 
+    values |= {"call_declaration": filled(f"{call.kind}.h.in"), "call_definition": filled(f"{call.kind}.c.in")}
     (work / f"{name}.h").write_text(filled("library.h.in"))
     (work / "library.c").write_text(host_source("host.c") + filled("library.c.in"))

@@ -1,11 +1,15 @@
-/* Hosts a generated block in a C program: maps the code, and lends it threads and scratch memory. */
+/* Hosts a generated block or model in a C program: maps the code, and lends it threads and scratch memory. */
+typedef struct {
+  size_t bytes;
+  char memory[64] __attribute__((aligned(4096))); /* and as much more as `bytes` leaves */
+} host_scratch;
+
 typedef struct {
   int64_t *record;
   host_build build;
   char *code;
   int64_t threads;
-  size_t scratch_bytes;
-  void *spare_scratch;
+  host_scratch *spare_scratch;
 } host_block;
 
 /* Every ffncc library in a process defines this name, so the loader gives them all one pool. */
@@ -54,9 +58,13 @@ static int host_grow(int64_t threads) {
   return enough;
 }
 
+static void host_free_scratch(host_scratch *scratch) {
+  if (scratch) munmap(scratch, scratch->bytes);
+}
+
 static void host_free_block(host_block *block) {
   host_free_weights(&block->build, block->record);
-  if (block->spare_scratch) munmap(block->spare_scratch, block->scratch_bytes);
+  host_free_scratch(block->spare_scratch);
   if (block->code) munmap(block->code, block->build.code_bytes);
   free(block);
 }
@@ -71,7 +79,6 @@ static host_block *host_open(const host_build *build, const void *code, const vo
   block->build = *build;
   block->code = host_executable(code, build->code_bytes);
   block->threads = threads;
-  block->scratch_bytes = build->shared_scratch + threads * build->thread_scratch;
   int ready = block->code && host_prepare(block->record, build, block->code, weights, cold);
   pthread_mutex_lock(&POOL.lock);
   if (ready && !POOL.users) { /* The pool has its own copy, which outlives this block. */
@@ -85,17 +92,25 @@ static host_block *host_open(const host_build *build, const void *code, const vo
   return ready ? block : NULL;
 }
 
-/* `ports` are the inputs, then the outputs. Gives 0 if memory or a thread is refused. */
-static int host_run(void *opened, const void *const *ports, int64_t tokens) {
-  host_block *block = (host_block *)opened;
+/* Each thread gets `more` bytes of scratch than the build names. Gives 0 if memory or a thread is refused. */
+static int host_run_with(host_block *block, const void *const *ports, int64_t count, size_t more) {
   typedef void (*entry)(void *, const void *const *, int64_t, int64_t, void *);
   if (!host_grow(block->threads)) return 0;
-  void *scratch = __atomic_exchange_n(&block->spare_scratch, NULL, __ATOMIC_ACQ_REL);
-  if (!scratch && !(scratch = host_allocate(block->scratch_bytes))) return 0;
-  ((entry)(block->code + block->build.run))(block->record, ports, tokens, block->threads, scratch);
-  scratch = __atomic_exchange_n(&block->spare_scratch, scratch, __ATOMIC_ACQ_REL);
-  if (scratch) munmap(scratch, block->scratch_bytes);
+  size_t bytes = sizeof(host_scratch) + block->build.shared_scratch + block->threads * (block->build.thread_scratch + more);
+  host_scratch *scratch = __atomic_exchange_n(&block->spare_scratch, NULL, __ATOMIC_ACQ_REL);
+  if (!scratch || scratch->bytes < bytes) {
+    host_free_scratch(scratch);
+    if (!(scratch = (host_scratch *)host_allocate(bytes))) return 0;
+    scratch->bytes = bytes;
+  }
+  ((entry)(block->code + block->build.run))(block->record, ports, count, block->threads, scratch->memory);
+  host_free_scratch(__atomic_exchange_n(&block->spare_scratch, scratch, __ATOMIC_ACQ_REL));
   return 1;
+}
+
+/* Runs a block, whose `ports` are the inputs and then the outputs. */
+static inline int host_run(void *block, const void *const *ports, int64_t tokens) {
+  return host_run_with((host_block *)block, ports, tokens, 0);
 }
 
 static void host_close(host_block *block) {
