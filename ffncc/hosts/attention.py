@@ -1,10 +1,14 @@
-"""The generated attention that a host calls on its own tensors, and its place in a saved plan."""
+"""The generated attention that a host calls on its own tensors: its code, its planning and its saving."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ffncc.backend import Abilities
+from ffncc.compiler.budget.attention import USUAL_KEYS, attention_alternatives
+from ffncc.compiler.budget.decisions import Choices, Decision
 from ffncc.compiler.variants import cpu_backend
 from ffncc.runtime.container import Header, Reader, Writer
 from ffncc.runtime.image import Image
@@ -42,7 +46,40 @@ class AttentionKernel:
         return Probes((q, k, v, mask), weights @ v, allowed)
 
 
-def add_attention(writer: Writer, kernels: dict[str, AttentionKernel], targets: Iterable[str]) -> list[Header]:
+class AttentionDecisions:
+    """The planner's decisions on a host's attention. `choose` changes `kernels`, which are by name, in place.
+
+    `results` has how many numbers each gives on the sample, and `layers` how many subgraphs come before it.
+    """
+
+    def __init__(
+        self,
+        kernels: dict[str, AttentionKernel],
+        results: Mapping[str, int],
+        layers: Mapping[str, int],
+        abilities: Abilities,
+    ) -> None:
+        self._kernels, self._shared = kernels, functools.cache(AttentionKernel)
+        times = {name: 2 * USUAL_KEYS * count for name, count in results.items() if count}
+        self.exact_time = sum(times.values())
+        self.by_name = {
+            name: Decision("attention", layers[name], alternatives)
+            for name, time in times.items()
+            if (alternatives := attention_alternatives(abilities, time))
+        }
+
+    def choose(self, choices: Choices) -> None:
+        for name, decision in self.by_name.items():
+            kernel, precision = (
+                self._kernels[name],
+                choices[decision].form if decision in choices else "float32",
+            )
+            self._kernels[name] = self._shared(kernel.depth, kernel.width, precision)
+
+
+def add_attention(
+    writer: Writer, kernels: dict[str, AttentionKernel], targets: Iterable[str]
+) -> list[Header]:
     """Adds each distinct kernel's code for `targets`, and gives the entries that `read_attention` takes."""
     entries, wanted = [], [TARGETS[name] for name in sorted(set(targets))]
     for kernel in dict.fromkeys(kernels.values()):

@@ -14,6 +14,7 @@ from ffncc.compiler.budget.sample import Piece, Split
 from ffncc.compiler.built import Built
 from ffncc.compiler.planner.sample import MIN_TOKENS
 from ffncc.compiler.planner.search import simplify
+from ffncc.hosts.attention import AttentionDecisions
 from ffncc.hosts.blocks import compile_alone, compile_exact, compile_planned, require_finite
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.support.errors import InputError
@@ -54,11 +55,13 @@ def spend(
     options: Options,
     expected: Run[Piece],
     install: Callable[[Blocks], Run[Piece]],
+    attention: AttentionDecisions | None = None,
 ) -> Outcome:
     """Chooses and builds the fastest kernels with which the model holds the limit in `options`.
 
     Each subgraph has recorded its inputs on the sample's calibration part. `expected` runs the model in
     float32. `install` gives the model with some kernels in it, where the other subgraphs compute exactly.
+    Any `attention` has its choices before each call of `install`, and keeps those of the plan.
     """
     calibration = [expected(piece) for piece in sample.calibration]
     if not any(results.has_numbers for results in calibration):
@@ -69,8 +72,10 @@ def spend(
             "give more, from real inputs"
         )
     limit = options.answer_limit(calibration[0].suited_limit)
-    model = _PlannableHost(subgraphs, limit, expected, install)
+    model = _PlannableHost(subgraphs, limit, expected, install, attention)
     spent = search.spend(model, sample, limit)
+    if attention:
+        attention.choose(spent.choices)
     whole = spent.comparison
     if sample.steering:
         found = (model.run(spent.built, piece) for piece in sample.calibration)
@@ -86,8 +91,9 @@ class _PlannableHost(Generic[Piece]):
         limit: AnswerLimit,
         expected: Run[Piece],
         install: Callable[[Blocks], Run[Piece]],
+        attention: AttentionDecisions | None,
     ) -> None:
-        self.limit, self._expected, self._install = limit, expected, install
+        self.limit, self._expected, self._install, self._attention = limit, expected, install, attention
         self._parts: dict[Subgraph, _PlannedBlock] = {}
         with progress_bar("Studying the layers", len(subgraphs)) as show:
             for layer, subgraph in enumerate(subgraphs):
@@ -96,6 +102,9 @@ class _PlannableHost(Generic[Piece]):
         narrowings = [part.narrowing for part in self._parts.values() if part.narrowing]
         self.decisions = [decision for each in narrowings for decision in each.decisions]
         self.exact_time = sum(each.exact_time for each in narrowings)
+        if attention:
+            self.decisions += attention.by_name.values()
+            self.exact_time += attention.exact_time
 
     def expected(self, piece: Piece) -> Results:
         return judged_by(self.limit, self._expected(piece))
@@ -106,6 +115,8 @@ class _PlannableHost(Generic[Piece]):
             for subgraph, part in self._parts.items()
             if (own := part.own(choices)) or not is_probe
         }
+        if self._attention:
+            self._attention.choose(choices)
         return blocks, self._install(blocks)
 
     def run(self, built: tuple[dict[Subgraph, Built], Run[Piece]], piece: Piece) -> Results:

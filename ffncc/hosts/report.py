@@ -80,12 +80,13 @@ class ModelReport(Quality):
     tolerance: float
     promise: Promise | None = None  # if it was planned on a sample
     attention: int = 0  # how many calls of it got a kernel too
+    attention_precisions: dict[str, int] = field(default_factory=dict)  # how many of those have each
     paused: Pauses = field(default_factory=Pauses)
 
     def __repr__(self) -> str:
         """Layers that differ only in their number share a line."""
         lines = Counter(f"replaced {_pattern(path)}: {each}" for path, each in self.replaced.items())
-        lines += Counter({"replaced attention: float32": self.attention})
+        lines.update({f"replaced attention: {name}": n for name, n in self.attention_precisions.items()})
         lines.update(f"left {_pattern(path)}: {reason}" for path, reason in self.left.items())
         lines.update(
             _pattern(f"paused {path}: runs its own code, as {why}") for path, why in self.paused.items()

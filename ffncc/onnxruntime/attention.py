@@ -1,8 +1,8 @@
 """Finds attention that is written out as matmuls and a softmax, and puts one node in its place.
 
 The node's inputs are q, k, v and the masks, in the order in which they apply to the scores. Its attributes
-`mask_kinds` and `fills` have a `MaskKind` and a number for each mask. `depth` and `width` are the heads' sizes
-where those are known, and `precision` may ask for "bfloat16" or "int8" in place of float32.
+`mask_kinds` and `fills` have a `MaskKind` and a number for each mask. `depth` and `width` are the heads'
+sizes, where those are known. The written model's `number` names its kernel, and with that its precision.
 """
 
 import functools
@@ -44,14 +44,10 @@ def fuse_attention(model: SourceModel, shapes: ShapeInference) -> None:
 
 
 def attention_kernels(nodes: Iterable[ir.Node]) -> dict[str, AttentionKernel]:
-    """Gives the kernel that each attention node asks for, by the node's name. Equal nodes share one."""
+    """Gives each attention node's float32 kernel, by the node's name. Equal nodes share one."""
     shared = functools.cache(AttentionKernel)
     return {
-        str(node.name): shared(
-            node.attributes.get_int("depth"),
-            node.attributes.get_int("width"),
-            node.attributes.get_string("precision", "float32"),
-        )
+        str(node.name): shared(node.attributes.get_int("depth"), node.attributes.get_int("width"), "float32")
         for node in nodes
         if operator_of(node) == ATTENTION
     }

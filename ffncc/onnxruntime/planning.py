@@ -1,7 +1,7 @@
 """Plans a kernel for each partition of an ONNX model, and checks them by the whole model's outputs."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import Any
 
 import onnx
 
+from ffncc.backend import find_backend
 from ffncc.compiler.budget.quality import Comparison, Results, judge
 from ffncc.compiler.built import Built
 from ffncc.frontends.onnx.reader import operator_of
+from ffncc.hosts.attention import AttentionDecisions
 from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, judged_by, spend
 from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.plan import ModelPlan, fingerprints, read_plan
@@ -105,18 +107,28 @@ class Planner:
         """Records each partition's inputs on the sample, and shares the limit among them."""
         exact = self._compile_exact()
         names = list(dict.fromkeys(value.name for partition in self.parts for value in partition.inputs))
+        results, layers, layer = {}, {}, 0  # of each attention
+        for step in self.partitioning.steps:
+            if isinstance(step, Partition):
+                layer += 1
+            elif (name := step.node.name) in self.rewriter.attention:
+                results[name], layers[name] = step.node.outputs[0].name, layer
+        names, sizes = list(dict.fromkeys([*names, *results.values()])), Counter[str]()
         recording = self.session(exact, quiet=True, shown=names)
         for feeds, padding in sample.split.calibration:
             values = dict(zip(names, recording.run(names, feeds), strict=True))
             for partition, part in self.parts.items():
                 part.record(*(values[value.name] for value in partition.inputs), padding=padding)
+            sizes.update({name: values[result].size for name, result in results.items()})
         del recording, values
+        abilities = find_backend(self.options.backend).abilities(self.options)
+        attention = AttentionDecisions(self.rewriter.attention, sizes, layers, abilities)
 
         def install(blocks: Mapping[Subgraph, Built]) -> Callable[[Any], Results]:
             return partial(sample.results, self.session(exact | dict(blocks), quiet=True))
 
         try:
-            return spend(list(exact), sample.split, self.options, sample.original_results, install)
+            return spend(list(exact), sample.split, self.options, sample.original_results, install, attention)
         except AccuracyError as error:
             raise self._failure(str(error)) from error
 
@@ -156,8 +168,10 @@ class Planner:
     def report(self, plan: ModelPlan) -> ModelReport:
         graphs = [partition.graph for partition in self.parts]
         report = plan.report({g.name: plan.replaced(g.name, "partition", g) for g in graphs}, self._left())
-        fused = sum(operator_of(operation.node) == ATTENTION for operation in self.partitioning.left)
-        return dataclasses.replace(report, attention=fused)
+        precisions = Counter(kernel.precision for kernel in plan.attention.values())
+        return dataclasses.replace(
+            report, attention=precisions.total(), attention_precisions=dict(precisions)
+        )
 
     def _left(self) -> dict[str, str]:
         """Gives the report's line for each operator and reason, except for work on shapes and masks."""

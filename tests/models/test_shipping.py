@@ -80,8 +80,12 @@ def test_a_saved_model_needs_only_numpy_and_tokenizers(saved, expected, tmp_path
     packages = [*Path(np.__file__).parents[1].glob("numpy*"), Path(ffncc_backends.__path__[0])]
     for package in (*packages, *(Path(each.__file__).parent for each in (ffncc, tokenizers))):
         (tmp_path / package.name).symlink_to(package)
-    script = f"import sys, ffncc; sys.stdout.buffer.write(ffncc.load_compiled(sys.argv[1]).predict({PAIRS!a}))"
-    done = subprocess.run([sys.executable, "-S", "-E", "-c", script, saved], cwd=tmp_path, capture_output=True)
+    script = (
+        f"import sys, ffncc; sys.stdout.buffer.write(ffncc.load_compiled(sys.argv[1]).predict({PAIRS!a}))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-S", "-E", "-c", script, saved], cwd=tmp_path, capture_output=True
+    )
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), expected.ravel(), atol=2e-5)
 
@@ -109,7 +113,7 @@ def test_a_damaged_file_is_refused_and_an_overwritten_one_disturbs_nothing(saved
     loaded, middle = ffncc.load_compiled(path), len(data) // 2
     for damaged in (data[:-1], data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :], data[:60]):
         path.write_bytes(damaged)
-        with pytest.raises(ffncc.InputError, match="model.ffn: is damaged"):
+        with pytest.raises(ffncc.InputError, match=r"model\.ffn: is damaged"):
             ffncc.load_compiled(path)
     np.testing.assert_allclose(loaded.predict(PAIRS), expected, atol=2e-5)
 

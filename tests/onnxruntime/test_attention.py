@@ -10,9 +10,10 @@ from onnx import TensorProto
 import ffncc
 from ffncc.hosts.attention import AttentionKernel
 from ffncc.onnxruntime import write_accelerated
-from ffncc.onnxruntime.model import SourceModel
+from ffncc.onnxruntime.attention import attention_kernels
+from ffncc.onnxruntime.planning import Planner
 from ffncc.runtime.targets import TARGETS
-from tests.onnxruntime.models import WIDTH, Builder, assert_same, opened, plain
+from tests.onnxruntime.models import WIDTH, Builder, assert_same, encoder, opened, plain, text
 
 LOWEST = float(np.finfo(np.float32).min)
 # One of each width of vector.
@@ -192,6 +193,7 @@ def masked_heads(depth):
     q, k, v = (b("Transpose", b.input(name, None, None, 2, depth), perm=[0, 2, 1, 3]) for name in "qkv")
     x = b("Mul", b("MatMul", q, b("Transpose", k, perm=[0, 1, 3, 2])), depth**-0.5)
     weights = b("Softmax", b("Where", b.input("keep", None, 1, 1, None, kind=TensorProto.BOOL), x, -np.inf))
+    weights = b("Where", b("IsNaN", weights), 0.0, weights)
     model = b.model(b("MatMul", weights, v), b.dense(b.input("x", 1, WIDTH)))
     feeds = {name: b.rng.standard_normal((2, 300, 2, depth), np.float32) for name in "qkv"}
     feeds |= {"keep": b.rng.random((2, 1, 1, 300)) < 0.7, "x": X}
@@ -203,18 +205,35 @@ def masked_heads(depth):
 @pytest.mark.parametrize(
     ("precision", "least", "most"), [("float32", 0, 1e-5), ("bfloat16", 1e-4, 0.01), ("int8", 1e-3, 0.04)]
 )
-def test_a_node_gets_the_precision_that_it_asks_for_and_hides_nan_keys(precision, least, most, monkeypatch):
-    (model, feeds), new_node = masked_heads(24), SourceModel.new_node
+def test_each_precision_hides_what_the_original_hides_and_no_more(precision, least, most, monkeypatch):
+    def narrowed(nodes):
+        kernels = attention_kernels(nodes)
+        assert list(kernels.values()) == [AttentionKernel(24, 24, "float32")]
+        return dict.fromkeys(kernels, AttentionKernel(24, 24, precision))
 
-    def asking(self, operator, *inputs, **attributes):
-        extra = {"precision": precision} if operator == "Attention" else {}
-        return new_node(self, operator, *inputs, **attributes, **extra)
-
-    monkeypatch.setattr(SourceModel, "new_node", asking)
-    session = ffncc.accelerate(model, sample=feeds, target="avx2", tolerance=0.1, threads=2)
-    assert list(session.ffncc_plan.attention.values()) == [AttentionKernel(24, 24, precision)]
+    monkeypatch.setattr("ffncc.onnxruntime.rewrite.attention_kernels", narrowed)
+    monkeypatch.setattr(Planner, "checked", lambda _, plan, session: plan)
+    model, feeds = masked_heads(24)
+    session = ffncc.accelerate(model, sample=feeds, target="avx2", threads=2)
     y, expected = (each.run(None, feeds)[0] for each in (session, plain(model)))
     assert least <= np.linalg.norm(y - expected) / np.linalg.norm(expected) < most
+    feeds["keep"][0], feeds["v"][1, 7, 1, 3] = False, np.nan
+    y = session.run(None, feeds)[0]
+    assert not y[0].any() and np.isnan(y[1, 1, :, 3]).all() and np.isfinite(y[1, 0]).all()
+
+
+@pytest.mark.skipif(not TARGETS["avx2"].runs_here, reason="needs AVX2")
+def test_a_loose_limit_buys_narrow_attention_and_its_plan_keeps_it(tmp_path):
+    sample, feeds = [text(4, 64), text(2, 30)], text(5, 100, seed=1)
+    session = ffncc.accelerate(encoder(), tolerance=0.1, sample=sample, target="avx2")
+    assert "2 replaced attention: int8" in repr(session.ffncc_report)
+    assert_same(session, plain(encoder()), feeds, tolerance=0.1)
+    ffncc.save_plan(session, tmp_path / "model.ffnplan")
+    loaded = ffncc.accelerate(encoder(), plan=tmp_path / "model.ffnplan")
+    assert loaded.ffncc_report.attention_precisions == {"int8": 2}
+    assert loaded.run(None, feeds)[0].tobytes() == session.run(None, feeds)[0].tobytes()
+    strict = ffncc.accelerate(encoder(), tolerance=1e-3, sample=sample, target="avx2")
+    assert strict.ffncc_report.attention_precisions == {"float32": 2}
 
 
 def test_a_plan_holds_the_code_of_attention_for_each_of_its_targets(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ffncc.backend import Abilities, ModelKernel
+from ffncc.compiler.budget.attention import USUAL_KEYS, attention_alternatives
 from ffncc.compiler.budget.decisions import Alternative, Choices, Decision, worthwhile
 from ffncc.compiler.budget.narrowing import ENCODER_TOKENS, Narrowing, narrow_redo, with_quick_gelu
 from ffncc.compiler.budget.quality import Results
@@ -44,9 +45,7 @@ _MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
 # A step that has one row for each text waits for its weights in a short call, so it counts as this share of
 # one that has every token.
 _PER_TEXT_LOAD = 0.2
-_USUAL_KEYS = 256  # that a query meets, to weigh attention's time against the matmuls'
-# Roughly. Only their ratios matter, since each kind's effect is measured.
-_ATTENTION = {"bfloat16": (16, 1e-5), "int8": (8, 1e-4)}  # bits and variance
+# Variances, roughly. Only their ratios matter, since each kind's effect is measured.
 _TABLES = {"int16": 1e-8, "int8u": 5e-5}
 # A narrower table saves only memory. All of a model's float32 bytes count as this share of its time.
 _MEMORY_SHARE = 0.5
@@ -202,15 +201,10 @@ class PlannableModel:
     def _alternatives(self, step: Step) -> tuple[Alternative, ...]:
         if isinstance(step, Attend) and not step.only:
             time = (
-                2 * min(_USUAL_KEYS, self.model.interface.max_length) * self.model.types[step.inputs[0]].width
+                2 * min(USUAL_KEYS, self.model.interface.max_length) * self.model.types[step.inputs[0]].width
             )
             self.exact_time += time
-            savings = {name: time * (1 - share) for name, share in self.abilities.attention.items()}
-            forms = (
-                Alternative(name, _ATTENTION[name][0], saved, _ATTENTION[name][1])
-                for name, saved in savings.items()
-            )
-            return worthwhile(forms, time)
+            return attention_alternatives(self.abilities, time)
         if isinstance(step, Lookup) and step.by == "id" and self.abilities.precisions:
             bit = _MEMORY_SHARE * self.exact_time * step.table.values.size / self.model.parameters / 32
             held, bits = step.table.number.bits, {name: Format(name).number.bits for name in _TABLES}

@@ -91,7 +91,7 @@ def _write_sources(work: Path, variants: Variants, call: LibraryCall, name: str)
         (work / symbol).write_bytes(data)
     prefix, targets = name.upper(), ", ".join(variant.build.target.name for variant in variants.each)
     statuses = _statuses(call, targets)
-    values = call.values | {
+    values = dict(call.values) | {
         "name": name,
         "NAME": prefix,
         "title": call.title,
@@ -113,6 +113,9 @@ def _write_sources(work: Path, variants: Variants, call: LibraryCall, name: str)
     def filled(template: str) -> str:
         return Template(files(__name__).joinpath(template).read_text()).substitute(values)
 
-    values |= {"call_declaration": filled(f"{call.kind}.h.in"), "call_definition": filled(f"{call.kind}.c.in")}
+    values |= {
+        "call_declaration": filled(f"{call.kind}.h.in"),
+        "call_definition": filled(f"{call.kind}.c.in"),
+    }
     (work / f"{name}.h").write_text(filled("library.h.in"))
     (work / "library.c").write_text(host_source("host.c") + filled("library.c.in"))

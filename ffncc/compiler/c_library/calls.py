@@ -1,5 +1,6 @@
 """What differs between a block's library and a whole model's: its call, its constants and its probes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,7 +18,7 @@ class LibraryCall:
     kind: str
     title: str
     constants: list[str]  # each a macro's name without its prefix, its value and a comment
-    values: dict[str, object]
+    values: Mapping[str, object]
     probes: Probes
     errors: dict[str, str] = field(default_factory=dict)  # its own statuses, with their texts
 
@@ -70,5 +71,7 @@ def model_call(contents: ModelBundle) -> LibraryCall:
         "TYPE": "a token type is not one that the model has",
         "LENGTH": "a text is empty, or longer than the model takes",
     }
-    stored = Probes((batch.ids, batch.types), np.ascontiguousarray(probes.exact), contents.allowed * probes.sizes)
+    stored = Probes(
+        (batch.ids, batch.types), np.ascontiguousarray(probes.exact), contents.allowed * probes.sizes
+    )
     return LibraryCall("model", f"A whole {interface.task}", constants, values, stored, errors)

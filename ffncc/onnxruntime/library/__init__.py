@@ -84,7 +84,9 @@ class PartitionCode:
         return PackedWeights(cold if len(cold) else np.zeros(1, np.uint8))
 
 
-def write_library(partitions: Sequence[PartitionCode], attention: Sequence[AttentionKernel], path: Path) -> str:
+def write_library(
+    partitions: Sequence[PartitionCode], attention: Sequence[AttentionKernel], path: Path
+) -> str:
     """Writes the library, and gives its operators' domain, which is unique so that sessions can mix them."""
     used = {variant.build.target for code in partitions for variant in code.variants.each}
     targets = tuple(target for target in TARGETS.values() if target in used)

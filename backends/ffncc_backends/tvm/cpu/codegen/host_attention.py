@@ -22,6 +22,7 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     Module,
     T,
+    Variable,
     call,
     ceil_div,
     div,
@@ -109,6 +110,7 @@ class _StridedHead:
         self.head, following = ((div(each, heads), mod(each, heads)) for each in (head, next_head))
         self.starts = {x: self._start(x, self.head) for x in (_Q, _K, _V, _RESULT)}
         self.coming = {x: self._start(x, following) for x in (_Q, _K, _V)}
+        self.values_times_zero = Variable(v.constant(0))  # Their sum is NaN unless all are finite.
         # The bytes between tokens and between channels. In the formula, k's tokens are its columns.
         axes = OperandField.ROW_STRIDE, OperandField.COLUMN_STRIDE
         self.strides = {
@@ -144,7 +146,12 @@ class _StridedHead:
         return self._row(_K, key, self.layout.depth, spare)
 
     def value(self, key: Expr, spare: Expr) -> Expr:
-        return self._row(_V, key, self.layout.width, spare)
+        v, width, row = self.v, self.layout.width, self._row(_V, key, self.layout.width, spare)
+        if self.layout.form.integer:
+            with steps(0, width, v.lanes) as column:
+                x = v.load_row(row, column, width, ragged=True)
+                self.values_times_zero.set(v.fma(x, v.constant(0), self.values_times_zero.get()))
+        return row
 
     def visible(self, row: Expr) -> tuple[Expr, Expr]:
         return T.int64(0), self.keys
@@ -187,7 +194,11 @@ class _StridedHead:
 
     def has_no_weights(self, total: Expr) -> Expr:
         zeroes_nan = self.module.word(self.ports, AttentionPort.ZEROES_NAN)
-        return T.And(zeroes_nan > 0, T.Not(T.EQ(total, total)))
+        is_zeroed = T.And(zeroes_nan > 0, T.Not(T.EQ(total, total)))
+        if not self.layout.form.integer:
+            return is_zeroed
+        # With integers a value that is NaN makes the weights NaN, and the host's result would show it.
+        return T.And(is_zeroed, T.EQ(self.v.across(self.values_times_zero.get(), T.Add), T.float32(0)))
 
     def store(self, row: Expr, result: Column, spare: Expr) -> None:
         width, (token_bytes, channel_bytes) = self.layout.width, self.strides[_RESULT]
