@@ -71,8 +71,11 @@ class LlamaBuild:
             raise Error("llama-bench printed no times")
         return [ns / 1e9 / (count or prompt) for ns in json.loads(samples[1])]
 
-    def divergence(self, model: Path, flags: Flags, base: Path, length: int) -> tuple[float, float]:
-        """The mean KL and the top-1 agreement with a `write_base` file, a token at a time."""
+    def divergence(
+        self, model: Path, flags: Flags, base: Path, shape: tuple[int, ...]
+    ) -> tuple[float, float]:
+        """The mean KL and the top-1 agreement with a `write_base` file of such ids, a token at a time."""
+        sequences, length = shape
         switches = [name for name, value in flags.items() if value and name != "-fa"]
         switches += ["-fa", "on" if flags["-fa"] else "off"] if "-fa" in flags else []
         sizes = ["-c", length, "-b", length, "-ub", 1, "-t", self.threads]
@@ -87,13 +90,11 @@ class LlamaBuild:
             *sizes,
             *switches,
         )
-        kl, top1 = (
-            re.search(rf"{label}:\s+(-?[\d.]+)", done.stdout + done.stderr)
-            for label in (r"Mean\s+KLD", "Same top p")
-        )
-        if not kl or not top1:
+        # Its table has running means. The summary after that is sometimes cut short as the program exits.
+        if not (row := re.search(rf"^ *{sequences} +(.*±.*%.*%)", done.stdout, re.M)):
             raise Error("llama-perplexity printed no KL")
-        return float(kl[1]), float(top1[1]) / 100
+        _, _, kl, _, top1 = map(float, re.findall(r"(\S+) ±", row[1]))
+        return kl, top1 / 100
 
 
 def judged_positions(length: int) -> slice:

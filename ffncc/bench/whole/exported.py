@@ -38,7 +38,8 @@ class AcceleratedSession(PaddedRunner):
     def __init__(self, export: Export, setup: Setup) -> None:
         super().__init__(export.signature)
         ffncc, self.version = setup.import_ffncc()
-        sample = export.sample if setup.options.keys() & {"quality", "tolerance"} else None
+        needs_sample = "tolerance" in setup.options or ("quality" in setup.options and not self.padder)
+        sample = export.sample if needs_sample else None
         start = time.perf_counter()
         self.session = ffncc.accelerate(export.onnx, threads=setup.threads, sample=sample, **setup.options)
         self.facts["start_seconds"] = time.perf_counter() - start

@@ -165,10 +165,10 @@ class GenerationRace(ExitStack):
         return ids, np.load(self.raced.prepared("logits.npy", [version("transformers"), ids.tolist()], write))
 
     @cached_property
-    def _base(self) -> tuple[Path, int]:
-        """The same, as llama.cpp reads it, and the length of a sequence."""
+    def _base(self) -> tuple[Path, tuple[int, ...]]:
+        """The same, as llama.cpp reads it, and the shape of the ids."""
         write_base(*self._judged, path := self._folder / "base.kld")
-        return path, self._judged[0].shape[1]
+        return path, self._judged[0].shape
 
     def _q8_0(self, build: LlamaBuild) -> Path:
         exact = self.raced.prepared("float32.gguf", version("gguf"), partial(self._evaluate, "write_as_gguf"))

@@ -177,8 +177,17 @@ class Eager(PaddedRunner):
         module, names = self._module(self._load(attn_implementation="eager")), list(self.signature.inputs)
         axes = dict.fromkeys(names, self._open_axes)
         torch.onnx.export(
-            module, self._example, path, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17
+            module,
+            self._example,
+            path,
+            input_names=names,
+            output_names=[module.key],
+            dynamic_axes=axes,
+            dynamo=False,
+            opset_version=17,
         )
+        if self.signature.tokenizer:  # `accelerate` finds it there, and plans on ffncc's own texts.
+            path.with_name("tokenizer.json").write_text(self.signature.tokenizer, "utf-8")
 
     def openvino_file(self) -> Path:
         from ffncc.bench.peers.open_vino import convert
@@ -214,9 +223,7 @@ class AcceleratedModule(Eager):
         super().__init__(raced, setup)
         ffncc, self.version = setup.import_ffncc()
         inner = self.model[0].auto_model if self.embeds else self.model
-        sample = (
-            {"sample": _tensors(self.sample())} if setup.options.keys() & {"quality", "tolerance"} else {}
-        )
+        sample = {"sample": _tensors(self.sample())} if "tolerance" in setup.options else {}
         start = time.perf_counter()
         ffncc.accelerate(inner, **setup.options, **sample)
         self.facts["start_seconds"] = time.perf_counter() - start

@@ -12,10 +12,11 @@ from ffncc.bench.results import Cell, Timings
 from ffncc.bench.table import Table
 from ffncc.bench.whole.text_race import PEERS
 from ffncc.explain import svg
+from ffncc.support.limits import QUALITIES
 from ffncc.support.units import format_seconds
 
 # A peer within these on all of a model's workloads is as accurate as quality="high" promises.
-_LEAST_COSINE, _MOST_LOGIT_ERROR = 0.999, 0.25
+_LEAST_COSINE, _MOST_LOGIT_ERROR = QUALITIES["high"]["min_cosine"], QUALITIES["high"]["max_logit_error"]
 _EXACT = 1e-6  # On the chart, 1 − cosine is at least this.
 _LABEL_HEIGHT, _LABEL_WIDTH = 14, 130
 
