@@ -45,7 +45,7 @@ _PROGRAM = "ffncc.bench.whole.ours:GeneratingProgram"
 
 def llama_builds(job: Job) -> dict[str, LlamaBuild]:
     """Those that `job` gives, or else any on the PATH, by their contenders' names."""
-    if job.names is not None and "llama.cpp" not in job.names:
+    if not job.llama_cpp and job.names is not None and "llama.cpp" not in job.names:
         return {}
     on_path = [Path(program)] if (program := shutil.which("llama-bench")) else []
     builds = [LlamaBuild(path, job.threads) for path in job.llama_cpp or on_path]

@@ -45,6 +45,8 @@ def race(sources: Sequence[str], revision: str | None, prepared: Path | None, jo
             else:
                 with TextRace(raced, job, lineup(job, model is not None)) as answering:
                     answered += answering.cells()
+    if generated and job.names is None and not generation.llama_builds(job):
+        notes.append("llama.cpp did not run: give a build's folder with --llama-cpp.")
     return _findings(answered, generated, job, notes)
 
 
