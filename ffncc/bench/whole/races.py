@@ -12,6 +12,7 @@ from ffncc.bench.whole import corpus, generation
 from ffncc.bench.whole.job import Job, RacedModel
 from ffncc.bench.whole.text_race import TextRace, lineup
 from ffncc.bench.whole.text_results import TextResults
+from ffncc.runtime.targets import find_target
 from ffncc.support.errors import InputError, UnsupportedError
 from ffncc.support.machine import cpu_name
 
@@ -76,7 +77,7 @@ def _findings(answered: list[Cell], generated: dict[str, list[Cell]], job: Job, 
 
 
 def machine(job: Job) -> str:
-    return f"{job.threads} thread{'s' * (job.threads > 1)} of {cpu_name()}"
+    return f"{job.threads} thread{'s' * (job.threads > 1)} of {cpu_name()} ({find_target('native').name})"
 
 
 def chart(cells: Sequence[Cell], job: Job) -> str:
