@@ -40,7 +40,7 @@ def export_onnx(
 
     A block has its inputs' names, and the output "y", or "y0", "y1" and so on. They are (batch, sequence,
     width), or (tokens, width) with `rank=2`. A model takes a padded batch of token ids, and gives its
-    answers. `tolerance`, `sample` and `gelu` mean what they do to `compile`.
+    answers. The limits on accuracy, `sample` and `gelu` mean what they do to `compile`.
     """
     if not isinstance(graph, Model):
         require_graph(graph)

@@ -80,17 +80,9 @@ class LlamaBuild:
         switches += ["-fa", "on" if flags["-fa"] else "off"] if "-fa" in flags else []
         sizes = ["-c", length, "-b", length, "-ub", 1, "-t", self.threads]
         switches.append("--no-warmup")  # It would need a tokenizer's special tokens.
-        done = self._run(
-            "llama-perplexity",
-            "-m",
-            model,
-            "--kl-divergence-base",
-            base,
-            "--kl-divergence",
-            *sizes,
-            *switches,
-        )
-        # Its table has running means. The summary after that is sometimes cut short as the program exits.
+        files = ["-m", model, "--kl-divergence-base", base]
+        done = self._run("llama-perplexity", "--kl-divergence", *files, *sizes, *switches)
+        # Each sequence's row has the means so far.
         if not (row := re.search(rf"^ *{sequences} +(.*±.*%.*%)", done.stdout, re.M)):
             raise Error("llama-perplexity printed no KL")
         _, _, kl, _, top1 = map(float, re.findall(r"(\S+) ±", row[1]))
@@ -103,7 +95,11 @@ def judged_positions(length: int) -> slice:
 
 
 def write_base(ids: Array, logits: Array, path: Path) -> None:
-    """Writes llama-perplexity's file of texts and their right predictions, at `judged_positions`."""
+    """Writes llama-perplexity's file of texts and their right predictions, at `judged_positions`.
+
+    A spare sequence comes last, because some builds exit before they have printed their last lines.
+    """
+    ids, logits = (np.concatenate([each, each[:1]]) for each in (ids, logits))
     (sequences, length), words = ids.shape, logits.shape[-1]
     with path.open("wb") as file:
         file.write(b"_logits_" + struct.pack("3i", length, words, sequences) + ids.astype(np.int32).tobytes())

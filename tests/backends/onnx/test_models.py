@@ -101,3 +101,15 @@ def test_large_weights_go_beside_the_model_and_a_failed_export_changes_nothing(t
     ids = tiny.random_ids([9])
     [y] = ort.InferenceSession(path).run(None, feeds(ids, None, False))
     assert_close(y[:, :9], tiny.reference_answers(tmp_path, ids))
+
+
+def test_a_quality_rounds_an_exports_large_matmuls_and_holds_in_onnx_runtime(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 1}
+    model = ffncc.load_model(tiny.write_checkpoint(tmp_path, "bert", **sizes))
+    sample = [" ".join(np.random.default_rng(seed).choice(list("abcdefgh"), 12)) for seed in range(48)]
+    ffncc.export_onnx(model, path := tmp_path / "model.onnx", quality="high", sample=sample)
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(path).graph.node}
+    ids, types = tiny.reference_tokens(tmp_path, ["a b c d e f g h h g f e", "b a d c a b e d f a c e"])
+    [y] = ort.InferenceSession(path).run(None, feeds(ids, types, True))
+    for found, exact in zip(y, tiny.reference_answers(tmp_path, ids, types), strict=True):
+        assert 0.999 < found @ exact / np.linalg.norm(found) / np.linalg.norm(exact)
