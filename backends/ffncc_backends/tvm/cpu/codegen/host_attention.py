@@ -18,6 +18,7 @@ from ffncc_backends.tvm.cpu.codegen.attention import HeadAttention, share_heads
 from ffncc_backends.tvm.cpu.codegen.attention_numbers import Column
 from ffncc_backends.tvm.cpu.codegen.attention_tiles import AttentionTiles
 from ffncc_backends.tvm.cpu.codegen.threads import TaskQueue, Threads
+from ffncc_backends.tvm.cpu.codegen.tile import prefetch
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     Module,
@@ -185,12 +186,11 @@ class _StridedHead:
 
     def _prefetch(self, token: Expr) -> None:
         """Fetches a token's result, and its next head. Rows lie too far apart for the hardware to do it."""
-        body = "%p = inttoptr i64 %a0 to ptr\ncall void @llvm.prefetch.p0(ptr %p, i32 0, i32 2, i32 1)"
         starts = self.coming | {_RESULT: self.starts[_RESULT]}
         rows = [let(start + token * self.strides[x][0]) for x, start in starts.items()]
         with steps(0, self.layout.depth * 4, LINE) as at:
             for row in rows:
-                self.module.llvm("void", body, row + at)
+                prefetch(row, at)
 
     def has_no_weights(self, total: Expr) -> Expr:
         zeroes_nan = self.module.word(self.ports, AttentionPort.ZEROES_NAN)
