@@ -264,6 +264,15 @@ def test_a_clean_tensor_reaches_the_kernel_with_no_copy():
     assert [event.name for event in profile.events()] == ["aten::new_empty", "aten::empty"]
 
 
+@pytest.mark.parametrize("place", [2, 4])
+def test_a_bias_of_minus_infinity_costs_only_its_own_layer_a_kernel(place):
+    plain = nn.Sequential(nn.Linear(D, FF), nn.GELU(), nn.Linear(FF, D), nn.ReLU(), nn.Linear(D, D))
+    plain[place].bias.data[::3] = -math.inf
+    original, model = pair(plain, backend="numpy")
+    assert model.ffncc_report.left == {str(place): "its weights hold NaN or infinity"}
+    torch.testing.assert_close(model(tokens(5)), original(tokens(5)))
+
+
 def test_finding_nothing_is_an_error():
     with pytest.raises(ffncc.Error, match=r"found no FFN block or dense layer.*Conv1d is not"):
         ffncc.accelerate(nn.Sequential(nn.Conv1d(2, 2, 3), nn.ReLU()))

@@ -1,5 +1,6 @@
 """Reads a model's parameters as the IR's weights."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -55,6 +56,7 @@ class Parameters:
         users = Counter(slot.tensor.data_ptr() for slot in plain)
         self._slots = {id(s.tensor): replace(s, is_tied=users[s.tensor.data_ptr()] > 1) for s in plain}
         self._with_ties = with_ties
+        self._is_finite: dict[int, bool] = {}
 
     def obstacle(self, tensor: Tensor) -> str | None:
         """Says why a parameter cannot be packed, if it cannot."""
@@ -68,7 +70,9 @@ class Parameters:
             return "its weights are empty"
         if self._slots[id(tensor)].is_tied and not (self._with_ties and tensor.is_cpu):
             return "its weights are tied to another module's"
-        return None
+        if id(tensor) not in self._is_finite:  # The extremes tell, with no copy of the tensor.
+            self._is_finite[id(tensor)] = all(map(math.isfinite, tensor.detach().aminmax()))
+        return None if self._is_finite[id(tensor)] else "its weights hold NaN or infinity"
 
     def slot(self, tensor: Tensor) -> Slot:
         if obstacle := self.obstacle(tensor):
