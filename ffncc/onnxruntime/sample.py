@@ -20,7 +20,7 @@ from ffncc.onnxruntime.session import plain_session
 from ffncc.support.arrays import is_torch
 from ffncc.support.errors import InputError, raise_if_out_of_memory
 
-Feeds = dict[str, Array]
+Feeds = dict[str, Any]  # arrays, or for other types of input what ONNX Runtime takes
 
 _NO_GUESS = "does not run on made-up inputs, so the result cannot be checked; give a sample"
 _NO_RUN = "sample: the model does not run on it"
@@ -68,7 +68,7 @@ class Sample:
     def results(self, session: Any) -> Results:
         outputs = Outputs()
         for feeds, padding in self.calls:
-            examples = next((len(x) for x in feeds.values() if x.ndim), None)
+            examples = next((len(x) for x in feeds.values() if isinstance(x, np.ndarray) and x.ndim), None)
             for name, value in zip(self.names, session.run(self.names, feeds), strict=True):
                 outputs.add(name, value, padding, examples)
         name = self.names[0] if len(self.names) == 1 else "the outputs"
@@ -82,12 +82,6 @@ def _blaming_runtime(problem: str) -> Iterator[None]:
     except Exception as error:  # Its classes have no common base.
         raise_if_out_of_memory(error, "running the model", "free some, or give a large model by its path")
         raise InputError(f"{problem} ({error!s:.400})") from error
-
-
-def _dtype(port: onnx.ValueInfoProto) -> np.dtype[Any]:
-    if not port.type.tensor_type.elem_type:
-        raise InputError(f"its input {port.name!r} is no tensor, so the result cannot be checked")
-    return np.dtype(helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type))
 
 
 def is_decoder(model: SourceModel) -> bool:
@@ -147,10 +141,12 @@ def _batches_of(sample: Any, ports: Sequence[onnx.ValueInfoProto]) -> list[Feeds
     return [{port.name: _fed(port, batch) for port in ports} for batch in batches]
 
 
-def _fed(port: onnx.ValueInfoProto, batch: Mapping[str, Any]) -> Array:
-    if port.name not in batch:
+def _fed(port: onnx.ValueInfoProto, batch: Mapping[str, Any]) -> Any:
+    if port.name not in batch and not port.type.HasField("optional_type"):
         raise InputError(f"sample: lacks the model's input {port.name!r}; it has {list(batch)[:8]}")
-    value, dtype = batch[port.name], _dtype(port)
+    if not port.type.HasField("tensor_type"):
+        return batch.get(port.name)
+    value, dtype = batch[port.name], helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
     try:
         array = np.asarray(value.numpy(force=True) if is_torch(value) else value)
         return array.astype(dtype, casting="unsafe" if dtype.kind in "bO" else "same_kind", order="C")
@@ -164,13 +160,20 @@ def _made_up(model: SourceModel) -> Iterator[Feeds]:
     for table, ids in (inputs_of(node) for node in model.graph if operator_of(node) == "Gather"):
         if table.const_value is not None and table.const_value.shape:
             tables[ids.name] = table.const_value.shape.numpy()[0]
-    for batch, length in ((_BATCH, _LENGTH), (1, _LENGTH), (1, 1), (1, 4096)):
-        feeds = {}
-        for port in model.frame.graph.input:
-            dims = port.type.tensor_type.shape.dim
-            shape = [_size(dim, batch, length if axis else batch) for axis, dim in enumerate(dims)]
-            feeds[port.name] = _guess(port.name.lower(), _dtype(port), shape, tables.get(port.name), rng)
-        yield feeds
+
+    def guess(name: str, kind: onnx.TypeProto, batch: int, length: int) -> Any:
+        if kind.HasField("optional_type"):
+            return guess(name, kind.optional_type.elem_type, batch, length)
+        if kind.HasField("sequence_type"):
+            return [guess(name, kind.sequence_type.elem_type, batch, length)]
+        if not kind.HasField("tensor_type"):
+            raise InputError(f"its input {name!r} is of a type that cannot be made up; give a sample")
+        dims, dtype = kind.tensor_type.shape.dim, helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
+        shape = [_size(dim, batch, length if axis else batch) for axis, dim in enumerate(dims)]
+        return _guess(name.lower(), dtype, shape, tables.get(name), rng)
+
+    for sizes in ((_BATCH, _LENGTH), (1, _LENGTH), (1, 1), (1, 4096)):
+        yield {port.name: guess(port.name, port.type, *sizes) for port in model.frame.graph.input}
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension, batch: int, otherwise: int) -> int:

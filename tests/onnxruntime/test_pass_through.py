@@ -52,6 +52,21 @@ def test_outputs_of_every_type():
     assert_alike(session.run(None, FEEDS), original.run(None, FEEDS))
 
 
+@pytest.mark.parametrize("has_sample", [False, True])
+def test_inputs_that_are_sequences_or_optional(has_sample):
+    b, y = started()
+    model = b.model(y, b("SequenceAt", "list", 0), b("OptionalHasElement", "maybe"))
+    pair = helper.make_tensor_type_proto(TensorProto.FLOAT, [2])
+    model.graph.input.add(name="list", type=helper.make_sequence_type_proto(pair))
+    model.graph.input.add(name="maybe", type=helper.make_optional_type_proto(pair))
+    for port, kind in zip(model.graph.output[1:], (TensorProto.FLOAT, TensorProto.BOOL), strict=True):
+        port.type.CopyFrom(helper.make_tensor_type_proto(kind, None))
+    feeds = {"list": [np.float32([1, 2])], **FEEDS}
+    session = ffncc.accelerate(model, sample=feeds if has_sample else None)
+    for given in (feeds, feeds | {"maybe": np.float32([3, 4])}):
+        assert_alike(session.run(None, given), plain(model).run(None, given))
+
+
 def test_metadata_and_sparse_initializers(tmp_path):
     b, y = started()
     model = b.model(b("Add", y, "sparse"), y)
