@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
-from onnx_ir.passes.common import InlinePass
 
+from ffncc.frontends.onnx.inlining import inline_functions
 from ffncc.frontends.onnx.reader import (
     check_model,
     deserialize,
@@ -49,7 +49,11 @@ class SourceModel:
         for name, value in self.graph.initializers.items():
             if isinstance(value.const_value, ir.serde.TensorProtoTensor):
                 value.const_value = ir.serde.TensorProtoTensor(self._stored[name])
-        self._inline_functions()
+        inline_functions(self.ir)
+        try:
+            self.graph.sort()
+        except ValueError as error:
+            raise InputError(f"is not a graph that can run ({error!s:.300})") from error
         for node in self.all_nodes():
             self._load_external_data(node)
         self.translator = Translator(self.ir, self.path)
@@ -69,19 +73,6 @@ class SourceModel:
         yield from self.graph.all_nodes()
         for function in self.ir.functions.values():
             yield from function.all_nodes()
-
-    def _inline_functions(self) -> None:
-        """Inlines the local functions, except those that take a graph, and sorts the nodes."""
-        kept = {node.op_identifier() for node in self.all_nodes() if subgraphs_of(node)}
-        for function in self.ir.functions.values():
-            # ONNX Runtime reads a function's body under the model's opsets, whatever the function says.
-            for domain, version in function.opset_imports.items():
-                function.opset_imports[domain] = self.ir.opset_imports.setdefault(domain, version)
-        try:
-            InlinePass(lambda function: function.identifier() not in kept)(self.ir)
-            self.graph.sort()
-        except (ir.passes.PassError, ir.passes.InvariantError, RuntimeError, ValueError) as error:
-            raise InputError(f"is not a graph that can run ({error!s:.300})") from error
 
     def _load_external_data(self, node: ir.Node) -> None:
         """Moves a node's tensors into it, since the result may not point at the original's data files."""

@@ -5,9 +5,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import onnx_ir
 
 from ffncc.frontends.onnx.blocks import ModelBlocks
 from ffncc.frontends.onnx.exported import read_export
+from ffncc.frontends.onnx.inlining import inline_functions
 from ffncc.frontends.onnx.reader import deserialize, read_model
 from ffncc.frontends.onnx.translate import Translator
 from ffncc.frontends.wording import blaming
@@ -22,14 +24,14 @@ def _opened(path: Path) -> Iterator[Graph | ModelBlocks]:
     with blaming(str(path)), np.errstate(all="ignore"):
         try:
             proto = read_model(path)
-            yield read_export(proto, path) or _block_or_model(
-                ModelBlocks(Translator(deserialize(proto, path), path), str(path))
-            )
+            yield read_export(proto, path) or _block_or_model(deserialize(proto, path), path)
         except MemoryError as error:
             raise UnsupportedError("its weights do not fit in memory") from error
 
 
-def _block_or_model(model: ModelBlocks) -> Graph | ModelBlocks:
+def _block_or_model(source: onnx_ir.Model, path: Path) -> Graph | ModelBlocks:
+    inline_functions(source)
+    model = ModelBlocks(Translator(source, path), str(path))
     if not model.sublayers:
         return model.whole()
     first, *others = model.sublayers

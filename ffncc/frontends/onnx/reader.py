@@ -21,6 +21,7 @@ MAX_FILE_BYTES = (1 << 31) - 1  # protobuf's own limit; larger models keep their
 OLDEST_OPSET = 11  # Before it, Clip and Slice took attributes, and negative axes were not defined.
 MAX_NODES = 500_000  # An unfused export of a decoder has about 300 for each layer.
 MAX_FUNCTION_DEPTH = 32
+MAX_FUNCTIONS = 4096  # onnx-ir's inliner compares the names of every pair.
 _BYTES_PER_NODE = 256  # A function's long lists cost time at each call, so they count as nodes.
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -91,6 +92,8 @@ def subgraphs_of(node: onnx_ir.Node) -> list[onnx_ir.Graph]:
 
 
 def _check_size(model: onnx.ModelProto) -> None:
+    if len(model.functions) > MAX_FUNCTIONS:
+        raise UnsupportedError(f"has more than {MAX_FUNCTIONS:,} local functions; export it without them")
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
     @cache

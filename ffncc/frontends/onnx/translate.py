@@ -1,6 +1,6 @@
-"""Translates a model's nodes to terms, one at a time. Local functions are expanded on the way."""
+"""Translates a model's nodes to terms, one at a time. Its local functions must be inlined first."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,6 @@ from ffncc.support.errors import Error, InputError
 _LONGEST_NAME = 120
 _HANDLERS = movement.HANDLERS | arithmetic.HANDLERS
 _MANY = frozenset({"tokens"})  # Two names in a file may stand for one size, so they are not told apart.
-
-Scope = dict[onnx_ir.Value, Tensor]
 
 
 def _label(node: onnx_ir.Node) -> str:
@@ -40,17 +38,14 @@ def _dtype(value: onnx_ir.Value) -> np.dtype[Any] | None:
 
 
 class Translator:
-    """Translates one ONNX model to terms. `subgraph_with_matmul` names any node whose subgraph has a matmul.
-
-    It expands local functions itself, since onnx-ir's inliner takes minutes on many nested calls.
-    """
+    """Translates an ONNX model to terms. `subgraph_with_matmul` names any node with a matmul inside."""
 
     def __init__(self, model: onnx_ir.Model, path: Path | None) -> None:
         self.model, self.path, self.terms = model, path, FileTerms()
         self.opset = next(
             model.opset_imports[name] for name in STANDARD_DOMAINS if name in model.opset_imports
         )
-        self.tensors: Scope = {}
+        self.tensors: dict[onnx_ir.Value, Tensor] = {}
         self.subgraph_with_matmul: str | None = None
 
     def outputs(self) -> dict[str, Term]:
@@ -60,7 +55,8 @@ class Translator:
             self.tensors |= {
                 value: self.source(value) for value in (*graph.inputs, *graph.initializers.values())
             }
-            self._run(graph, self.tensors, {})
+            for node in graph:
+                self._add(node)
         outputs = {}
         for value in graph.outputs:
             if (tensor := self.tensors.get(value)) is None:
@@ -84,18 +80,11 @@ class Translator:
         term = self.terms.make("opaque", detail=Opaque("Input", "does not hold floats"), width=_width(value))
         return Tensor(self.terms, term, axes, dtype)
 
-    def node(
-        self, node: onnx_ir.Node, inputs: Sequence[Tensor | None], given: Mapping[str, Any] | None = None
-    ) -> list[Tensor]:
-        """Translates one node to its leading outputs, or raises NotRowwise with the reason.
-
-        `given` has the attributes of the function that the node is in.
-        """
+    def node(self, node: onnx_ir.Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """Translates one node to its leading outputs, or raises NotRowwise with the reason."""
         self.terms.origin = _label(node)
         try:
-            call = self._call(node, inputs, self._attributes(node.attributes.values(), node, given or {}))
-            if function := self.model.functions.get(node.op_identifier()):
-                return self._expand(function, node, call)
+            call = self._call(node, inputs, self._attributes(node))
             if call.operator not in _HANDLERS:
                 raise NotRowwise(UNKNOWN)
             made = _HANDLERS[call.operator](call)
@@ -113,45 +102,34 @@ class Translator:
             self.terms, operator, str(first.name), list(inputs), attributes, count, _width(first), self.opset
         )
 
-    def _attributes(
-        self, attributes: Iterable[onnx_ir.Attr], node: onnx_ir.Node, given: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _attributes(self, node: onnx_ir.Node) -> dict[str, Any]:
         found = {}
-        for attribute in attributes:
-            value = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute.value
-            if attribute.type == onnx_ir.AttributeType.TENSOR and not attribute.ref_attr_name:
-                value = read_tensor(attribute.value, str(node.outputs[0].name), self.path)
-            if value is not None:
-                found[attribute.name] = list(value) if isinstance(value, tuple) else value
+        for name, attribute in node.attributes.items():
+            if (value := attribute.value) is not None:
+                if attribute.type == onnx_ir.AttributeType.TENSOR:
+                    value = read_tensor(value, str(node.outputs[0].name), self.path)
+                found[name] = list(value) if isinstance(value, tuple) else value
         return found
 
-    def _expand(self, function: onnx_ir.Function, node: onnx_ir.Node, call: OperatorCall) -> list[Tensor]:
-        scope = {value: tensor for value, tensor in zip(function.inputs, call.inputs, strict=False) if tensor}
-        defaults = self._attributes(function.attributes.values(), node, {})
-        self._run(function, scope, defaults | call.attributes)
-        return [scope[value] for value in function.outputs[: call.outputs]]
-
-    def _run(self, nodes: Iterable[onnx_ir.Node], scope: Scope, given: Mapping[str, Any]) -> None:
-        for node in nodes:
-            for value in node.inputs:
-                if (
-                    value is not None
-                    and value not in scope
-                    and not (scope is not self.tensors and value.is_graph_input())
-                ):
-                    raise InputError(f"{_label(node)} reads {value.name!r}, which no earlier node gives")
-            inputs = [None if value is None else scope.get(value) for value in node.inputs]
-            try:
-                results, reason = self.node(node, inputs, given), "gives an extra output"
-            except NotRowwise as refusal:
-                results, reason = [], str(refusal)
-            for inner in (inner for graph in subgraphs_of(node) for inner in graph.all_nodes()):
-                inputs += [scope[value] for value in inner.inputs if value is not None and value in scope]
-                if inner.op_type in ("MatMul", "Gemm"):
-                    self.subgraph_with_matmul = _label(node)
-            if rest := node.outputs[len(results) :]:
-                call = self._call(node, inputs, {})
-                results += [call.opaque(reason, _width(value)) for value in rest]
-            for value, result in zip(node.outputs, results, strict=False):
-                result = movement.with_rank(result, len(_sizes(value))) if result.axes is None else result
-                scope[value] = replace(result, dtype=_dtype(value)) if result.dtype is None else result
+    def _add(self, node: onnx_ir.Node) -> None:
+        """Keeps a tensor for each of a node's outputs. It is opaque where the node cannot be translated."""
+        known = self.tensors
+        for value in node.inputs:
+            if value is not None and value not in known:
+                raise InputError(f"{_label(node)} reads {value.name!r}, which no earlier node gives")
+        inputs = [None if value is None else known[value] for value in node.inputs]
+        try:
+            results, reason = self.node(node, inputs), "gives an extra output"
+        except NotRowwise as refusal:
+            results, reason = [], str(refusal)
+        bodies = [*subgraphs_of(node), self.model.functions.get(node.op_identifier())]
+        for inner in (inner for body in bodies if body for inner in body.all_nodes()):
+            inputs += [known[value] for value in inner.inputs if value is not None and value in known]
+            if inner.op_type in ("MatMul", "Gemm"):
+                self.subgraph_with_matmul = _label(node)
+        if rest := node.outputs[len(results) :]:
+            call = self._call(node, inputs, {})
+            results += [call.opaque(reason, _width(value)) for value in rest]
+        for value, result in zip(node.outputs, results, strict=False):
+            result = movement.with_rank(result, len(_sizes(value))) if result.axes is None else result
+            known[value] = replace(result, dtype=_dtype(value)) if result.dtype is None else result
