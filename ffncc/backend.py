@@ -114,7 +114,7 @@ class Searchable(Tunable, Protocol):
         """Makes `time` use tokens like `rows`."""
 
     def peak_flops(self, limits: Limits, tokens: int) -> float:
-        """The useful FLOP/s at which the arithmetic units would be full."""
+        """The most FLOP/s that the kernel's instructions allow, padding not counted."""
 
 
 @runtime_checkable

@@ -1,4 +1,4 @@
-"""`ffncc accelerate`."""
+"""The command `ffncc accelerate`, which writes a faster ONNX model."""
 
 import dataclasses
 import os

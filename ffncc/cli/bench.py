@@ -1,4 +1,4 @@
-"""`ffncc bench`."""
+"""The command `ffncc bench`, which races ffncc against other runtimes."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""`ffncc cache`."""
+"""The command `ffncc cache`, which lists or clears builds and tuning records."""
 
 from datetime import datetime
 from typing import Annotated, Any

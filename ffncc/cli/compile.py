@@ -1,4 +1,4 @@
-"""`ffncc compile`."""
+"""The command `ffncc compile`, which builds, checks and saves."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`ffncc explain`."""
+"""The command `ffncc explain`, which writes an HTML page on a compile."""
 
 from pathlib import Path
 from typing import Annotated

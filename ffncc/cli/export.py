@@ -1,4 +1,4 @@
-"""`ffncc export`."""
+"""The command `ffncc export`, which writes an ONNX model or a C library."""
 
 from enum import StrEnum
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`ffncc list`."""
+"""The command `ffncc list`, which shows a model's feed-forward blocks."""
 
 import warnings
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""`ffncc run`."""
+"""The command `ffncc run`, which computes the output for an input."""
 
 import io
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`ffncc verify`."""
+"""The command `ffncc verify`, which compares the backends with float64."""
 
 import typer
 

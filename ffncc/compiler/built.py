@@ -1,4 +1,4 @@
-"""`compile`, and what it returns: a block that can also be saved and exported."""
+"""Defines `compile` and its result, a compiled block that can also be saved and exported."""
 
 import os
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Built(Compiled):
         writer.write(path, self.add_to(writer, also))
 
     def add_to(self, writer: Writer, also: Sequence[str] = ()) -> Header:
-        """Adds its sections to a file, and gives the header that `ffncc.runtime.load.open_saved` takes."""
+        """Adds the block's sections to a file, and gives the header that `open_saved` takes."""
         if not isinstance(kernel := self.kernel, Portable):
             return add_block(writer, bundle(self, self.record, also))
         if also:

@@ -64,14 +64,14 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str], *, rank: int = 3, **
 
 
 def _is_source(graph: Graph, path: str | os.PathLike[str]) -> bool:
-    """An export that is being exported again may hold the only exact copy of its weights."""
+    """Whether the graph was loaded from this export, which may hold the only exact copy of its weights."""
     with suppress(OSError, ValueError):
         return Path(path).samefile(graph.name)
     return False
 
 
 def _common_mode(replaced: list[Path]) -> int:
-    """New data is as private as any file of the export that it replaces."""
+    """The mode for a new data file: as private as any file of the export that it replaces."""
     mode = 0o777
     for file in replaced:
         with suppress(FileNotFoundError):  # Another export may have removed it meanwhile.
@@ -80,7 +80,7 @@ def _common_mode(replaced: list[Path]) -> int:
 
 
 def _remove_unused(data: list[Path]) -> None:
-    """Remove those that no model beside them reads, such as a copy of the one that was replaced."""
+    """Removes the data files that no model beside them reads, not even a copy of the replaced one."""
     for file in data:
         with suppress(OSError):
             if not any(_may_read(model, file) for model in file.parent.iterdir()):

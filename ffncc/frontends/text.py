@@ -67,7 +67,7 @@ def read_yaml(path: Path, limit: int) -> Any:
 
 
 def _odd_space(contents: bytes) -> str:
-    """Text pasted from a web page has spaces that are not syntax, and a parser trips a line later."""
+    """Describes an unusual space, as text pasted from a web page has, at which a parser trips later."""
     for number, line in enumerate(contents.decode(errors="replace").split("\n"), 1):
         if found := _ODD_SPACE.search(line.partition("#")[0]):
             return f"; line {number} has a {unicodedata.name(found[0]).lower()}, so type a plain one there"

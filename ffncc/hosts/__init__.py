@@ -1,1 +1,1 @@
-"""Whole models inside the runtimes that people already use."""
+"""The code that the two hosts, PyTorch and ONNX Runtime, share to accelerate a whole model."""

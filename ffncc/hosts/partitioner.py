@@ -93,13 +93,13 @@ def find_partitions(
     """
     results, suspects = list(results), set[Operation]()
     while True:
-        survey = _Survey(operations, host, suspects)
-        groups = survey.groups()
+        analysis = _Analysis(operations, host, suspects)
+        groups = analysis.groups()
         for group in groups:
-            group.translate(survey)
+            group.translate(analysis)
         while True:
-            steps, wanted = _schedule(survey, results, [group for group in groups if not group.refusal])
-            lifted = {group: group.lifted(survey, outputs, weight) for group, outputs in wanted.items()}
+            steps, wanted = _schedule(analysis, results, [group for group in groups if not group.refusal])
+            lifted = {group: group.lifted(analysis, outputs, weight) for group, outputs in wanted.items()}
             if all(lifted.values()):
                 break
         # A constant that is not finite should cost only the operation that reads it.
@@ -108,7 +108,7 @@ def find_partitions(
             break
         suspects |= failed
     reasons = {op: group.refusal or _ALSO_OUTSIDE for group in groups for op in group.operations}
-    reasons |= survey.declined
+    reasons |= analysis.declined
     return Partitioning(
         [step if isinstance(step, Operation) else lifted[step] for step in steps],  # type: ignore[misc]
         {step: reasons[step] for step in steps if isinstance(step, Operation) and step in reasons},
@@ -130,7 +130,7 @@ def _why_opaque(tensor: Tensor) -> str | None:
     return next((term.detail.reason for term in between([tensor.term]) if term.op == "opaque"), None)
 
 
-class _Survey:
+class _Analysis:
     """Translates each operation by itself, to learn whether it can be, what it reads, and its level.
 
     Only the `suspects` have their constants read, to see that they are finite.
@@ -237,16 +237,16 @@ class _Group:
     failed_to_lift: bool = False
     _partition: Partition | None = None
 
-    def translate(self, survey: _Survey) -> None:
+    def translate(self, analysis: _Analysis) -> None:
         """Translates the operations together, which lets norms and activations be recognised."""
         try:
             for operation in self.operations:
-                operands = {v: self.tensors.get(v, x) for v, x in survey.operands(operation).items()}
-                made = survey.host.translate(operation, operands)
+                operands = {v: self.tensors.get(v, x) for v, x in analysis.operands(operation).items()}
+                made = analysis.host.translate(operation, operands)
                 for value, tensor in zip(operation.outputs, made, strict=False):
                     self.tensors[value], term = tensor, tensor.term
                     is_view = term.op == "slice" or any(term is x.term for x in operands.values())
-                    self.views |= {value} if is_view and survey.has_effects else set()
+                    self.views |= {value} if is_view and analysis.has_effects else set()
         except UnsupportedError as refusal:
             self.refusal = str(refusal)
         else:
@@ -258,15 +258,15 @@ class _Group:
         tensor = self.tensors[value]
         return _can_be_port(tensor) and tensor.term.op not in ("input", "opaque") and value not in self.views
 
-    def inputs(self, survey: _Survey, outputs: Iterable[Value]) -> dict[Term, Value]:
+    def inputs(self, analysis: _Analysis, outputs: Iterable[Value]) -> dict[Term, Value]:
         terms = between(self.tensors[value].term for value in outputs)
-        return {term: survey.values[term] for term in terms if term.op == "input"}
+        return {term: analysis.values[term] for term in terms if term.op == "input"}
 
-    def lifted(self, survey: _Survey, outputs: list[Value], weight: MakeWeight) -> Partition | None:
+    def lifted(self, analysis: _Analysis, outputs: list[Value], weight: MakeWeight) -> Partition | None:
         """Makes the partition that gives `outputs`, or sets `refusal`."""
         if self._partition and list(self._partition.outputs) == outputs:
             return self._partition
-        values, given = self.inputs(survey, outputs), {value: self.tensors[value] for value in outputs}
+        values, given = self.inputs(analysis, outputs), {value: self.tensors[value] for value in outputs}
         inputs = {term: Input(f"x{place or ''}", term.width or 0) for place, term in enumerate(values)}
         try:
             graph = lift([tensor.term for tensor in given.values()], inputs, self.operations[0].name, weight)
@@ -279,25 +279,25 @@ class _Group:
         if not any(term.has_matrix for term in between(tensor.term for tensor in given.values())):
             self.refusal = _NO_GAIN
             return None
-        taken = {value: tensor for value in values.values() if (tensor := survey.tensor(value))}
+        taken = {value: tensor for value in values.values() if (tensor := analysis.tensor(value))}
         self._partition = Partition(graph, taken, given, self.operations)
         return self._partition
 
 
 def _schedule(
-    survey: _Survey, results: list[Value], groups: list[_Group]
+    analysis: _Analysis, results: list[Value], groups: list[_Group]
 ) -> tuple[list[Operation | _Group], dict[_Group, list[Value]]]:
     """Works back from the results, to give the steps that they need in order, and each group's outputs."""
     homes = {operation: group for group in groups for operation in group.operations}
-    order: list[Operation | _Group] = [*groups, *survey.operations]
-    order.sort(key=lambda step: step.level if isinstance(step, _Group) else survey.levels[step])
+    order: list[Operation | _Group] = [*groups, *analysis.operations]
+    order.sort(key=lambda step: step.level if isinstance(step, _Group) else analysis.levels[step])
     steps: list[Operation | _Group] = []
     live, wanted = set(results), {}
     for step in reversed(order):
         if isinstance(step, _Group):
             if outputs := [value for value in step.tensors if value in live]:
                 wanted[step] = outputs
-                live.update(step.inputs(survey, outputs).values())
+                live.update(step.inputs(analysis, outputs).values())
                 steps.append(step)
             continue
         read = [value for value in step.outputs if value in live]

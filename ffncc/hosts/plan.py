@@ -1,4 +1,4 @@
-"""A whole model's kernels, and the file that lets another process start with them.
+"""Saves and loads a `ModelPlan`: a whole model's kernels, from which another process can start.
 
 A host keeps its plan in the attribute `ffncc_plan` of the model or session that it returns.
 """
@@ -35,7 +35,7 @@ _BYTES_AT_ONCE = 1 << 24  # bounds the copy of an array that is not contiguous
 
 @dataclass(frozen=True)
 class Entry:
-    """One part's kernel. `graph` is a digest of what it computes, weights and all."""
+    """The kernel of one subgraph in a plan. `graph` is a digest of what it computes, weights included."""
 
     block: Built
     graph: str
@@ -65,7 +65,7 @@ class ModelPlan:
         return cls(entries, weights, options.tolerance, outcome.quality)
 
     def replaced(self, name: str, kind: str, graph: Graph, narrow: str | None = None) -> Replaced:
-        """The report's line for `graph`, which is the part of that name or a piece of it."""
+        """The report's line for `graph`, which is the subgraph of that name or a piece of it."""
         entry = self.entries[name]
         return Replaced(
             kind, form_of(graph), entry.block.report, None if narrow else entry.why_float32, narrow

@@ -1,4 +1,4 @@
-"""What a host hands to the planner: the graphs that it cut from a model, and the tokens that each one met."""
+"""The subgraphs that a host cuts from a model for the planner, with the sample's tokens at each."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""Sharing one tuning budget between the shapes of a model's blocks."""
+"""Shares one tuning budget between the shapes of a model's blocks."""
 
 import dataclasses
 from collections import defaultdict

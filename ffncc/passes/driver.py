@@ -1,4 +1,4 @@
-"""The one rewrite driver, and the runner that records what each pass did."""
+"""The rewrite driver, and the runner that records what each pass did."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable

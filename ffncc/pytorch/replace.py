@@ -113,6 +113,6 @@ def _planned(
 
 
 def _decodes(model: nn.Module) -> bool:
-    """Says whether it may run on one token at a time. Only a transformers model can say that it does not."""
+    """Says whether the model may run on one token at a time. Only a transformers model can rule that out."""
     transformers: list[Any] = list(filter(is_transformers_model, model.modules()))
     return not transformers or any(each.can_generate() for each in transformers)

@@ -23,6 +23,8 @@ LINE = 64
 
 
 class BlockField(IntEnum):
+    """The words of a block's record, which generated code takes as its first argument."""
+
     WORK = 0  # the address of ffncc_work
     WEIGHTS = 1
     POOL = 2
@@ -35,6 +37,8 @@ class BlockField(IntEnum):
 
 
 class PoolField(IntEnum):
+    """The words of the thread pool's shared state."""
+
     BUSY = 0
     WORK = 1
     JOB = 2

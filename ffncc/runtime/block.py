@@ -70,7 +70,7 @@ class NativeBlock:
         self.use(build)
 
     def use(self, build: Build) -> None:
-        """Take other code or settings for the same block. No call may be running."""
+        """Switches to other code or settings for the same block. No call may be running."""
         self.build, self._record = (
             build,
             np.array([*self._record[: abi.BlockField.SETTINGS], *build.settings]),

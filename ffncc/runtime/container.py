@@ -1,4 +1,4 @@
-"""The .ffn and .ffnplan container: a prefix, a JSON header, and the sections that the header points at."""
+"""Reads and writes .ffn and .ffnplan files: a prefix, a JSON header, and the sections that it names."""
 
 import hashlib
 import json
@@ -85,7 +85,7 @@ def _rechunked(parts: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 class Reader:
-    """An open file whose checksum is right. `reading` makes one.
+    """Reads the header and sections of a file whose checksum is right. `reading` makes one.
 
     Sections are copied and never mapped, so overwriting the file cannot change what was loaded from it.
     """

@@ -50,7 +50,7 @@ def open_on_gpu(file: Reader, header: Header, options: Options) -> Compiled:
 
 
 def with_notes(stored: list[str], found: list[str]) -> list[str]:
-    """What was found on this GPU replaces what was said of the machine that saved the block."""
+    """A saved report's notes, with this GPU's in place of those on the machine that saved it."""
     outdated = ("this machine cannot run", *(f"{dtype} tensors take" for dtype in _DTYPES))
     return [*(note for note in stored if not note.startswith(outdated)), *found]
 

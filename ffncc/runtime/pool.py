@@ -13,7 +13,7 @@ from ffncc.support.machine import after_fork, on_given_cores
 
 
 class ThreadPool:
-    """Native threads that run `ffncc_serve`. A job never waits for one to arrive, so none is essential."""
+    """The pool of native threads, which run `ffncc_serve`. A job never waits for one of them to join."""
 
     def __init__(self) -> None:
         self._state = allocate(abi.POOL_BYTES)

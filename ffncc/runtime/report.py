@@ -1,4 +1,4 @@
-"""What the compiler did and measured, as plain data and as text."""
+"""The report of a compile: what the compiler did and measured, as plain data and as text."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of graphs."""
+"""Utilities that every layer uses: errors, options, safe writes, and facts about the machine."""

@@ -73,7 +73,7 @@ class Ports:
         return clean[0].shape[:-1], [array.reshape(-1, array.shape[-1]) for array in clean]
 
     def split(self, outputs: Array) -> list[Array]:
-        """Undo `side_by_side`."""
+        """Splits outputs that were joined by `side_by_side`."""
         return np.split(outputs, np.cumsum(self.outputs[:-1], dtype=int), axis=-1)
 
 

@@ -36,7 +36,7 @@ class Output:
     mode: int | None = None
 
     def check(self) -> Path:
-        """Where the file will go, if it may. `writing` checks too; this finds out before long work."""
+        """Gives the file's real path, or raises if it may not be written. Call it before long work."""
         with _blaming(self.path):
             target = Path(os.path.realpath(self.path))
             if not os.path.lexists(target):
@@ -91,7 +91,7 @@ class Writing:
 
 @contextmanager
 def writing() -> Iterator[Writing]:
-    """Nothing is replaced unless the block ends without an error."""
+    """Gives a `Writing`, whose files take their places only if the `with` block ends without an error."""
     with ExitStack() as stack:
         yield (files := Writing(stack))
         files.finish()

@@ -1,4 +1,4 @@
-"""The files that ffncc has read, or that belong with one that it has read. No writer replaces those."""
+"""Keeps track of the files that ffncc has read, and their companions, so that no writer replaces them."""
 
 import os
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def input_at(path: AnyPath, is_earlier_output: bool) -> str | None:
 
 @contextmanager
 def one_command() -> Iterator[None]:
-    """All that is read within this block, and nothing else, is an input to all that it writes."""
+    """Opens a scope in which the files that are read, and no others, are protected from its writes."""
     _scopes.append(_Inputs(is_command=True))
     try:
         yield

@@ -69,7 +69,7 @@ def _openmp_places() -> list[set[int]]:
 
 @contextmanager
 def on_given_cores() -> Iterator[None]:
-    """Threads that start inside may run on all of `given_cores`. The caller then gets its own mask back."""
+    """Lets threads that start inside run on all of `given_cores`, and then restores the caller's mask."""
     if not hasattr(os, "sched_getaffinity") or (own := os.sched_getaffinity(0)) == given_cores():
         yield
         return
@@ -85,7 +85,7 @@ def allowed_threads() -> int:
 
 
 def allowed_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
-    """The bytes past which Linux ends a process without a word. Windows refuses an allocation instead."""
+    """The bytes of memory that the machine and the cgroups allow. Past them Linux kills the process."""
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     limits = _limits("memory", ("memory.limit_in_bytes",), ("memory.max",), root, membership)
     return min([machine, *(int(word) for words in limits for word in words if word.isdigit())])

@@ -1,4 +1,4 @@
-"""What a user can ask of the compiler."""
+"""The compiler's options, with their defaults and their checks."""
 
 import dataclasses
 import difflib

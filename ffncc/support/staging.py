@@ -1,4 +1,4 @@
-"""The hidden folders in which files are written until they are whole, and the clearing of abandoned ones."""
+"""Makes the hidden folders in which files are written until they are whole, and clears abandoned ones."""
 
 import re
 import secrets

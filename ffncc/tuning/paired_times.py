@@ -1,4 +1,4 @@
-"""Deciding between two schedules from times taken in turns.
+"""Decides between two schedules, by a sign test on times that were taken in turns.
 
 A machine's speed drifts, so only the ratio within a pair of neighbouring times means anything. Bounds on
 the median ratio come from order statistics (the sign test), which assume nothing about the noise.

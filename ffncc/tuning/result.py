@@ -1,4 +1,4 @@
-"""What a run of the tuner found."""
+"""The results of a run of the tuner, and the table that shows them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

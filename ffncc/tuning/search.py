@@ -22,7 +22,7 @@ _FEWER_PAIRS, _LEAST_AT_FEWER = 9, 0.985  # the pairs timed at `fewer` tokens, a
 
 @dataclass(frozen=True)
 class Instruments:
-    """The means by which a search checks and times a kernel. Tests give it fakes."""
+    """The functions with which a search checks and times a kernel. Tests give it fakes."""
 
     check: Callable[[int], bool]
     timer: Callable[[int], float]

@@ -1,4 +1,4 @@
-"""Sharing a time budget between a kernel's ranges."""
+"""Tunes a kernel, sharing a time budget between its ranges of token counts."""
 
 import time
 from collections.abc import Callable

@@ -38,7 +38,7 @@ class Lowered:
     rank: int
 
     def keep_apart(self, name: str, location: str, offset: int) -> None:
-        """Make the model say where that piece's bytes are, in place of holding them."""
+        """Makes a piece's initializer point at external data, in place of holding its bytes."""
         array = self.pieces[name].array
         dtype, shape = onnx_ir.DataType.from_numpy(array.dtype), onnx_ir.Shape(array.shape)
         tensor = onnx_ir.ExternalTensor(location, offset, array.nbytes, dtype, shape=shape, name=name)

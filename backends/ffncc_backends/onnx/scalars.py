@@ -16,25 +16,25 @@ _ERFC_END = 10.5  # erfc is 0 in float32 from here on.
 
 
 def largest(x: Value, sizes: Value) -> Value:
-    """`sizes` is |x|. ReduceMax may pass over a NaN; their sum does not, and is otherwise no smaller."""
+    """Each row's largest value, or NaN: ReduceMax may pass over one, but the sum of `sizes`, |x|, cannot."""
     return x.op("ReduceMax", CHANNELS).op("Min", sizes.op("ReduceSum", CHANNELS))
 
 
 def _where(condition: Value, then: Value, otherwise: Value) -> Value:
-    """ONNX Runtime's Where turns a −0 in its first branch into 0, so each value stands in a second one."""
+    """Selects with two Wheres, since ONNX Runtime's turns a −0 in its first branch into 0."""
     is_false = condition.op("Equal", 0)
     is_true = is_false.op("Xor", np.True_)  # The optimiser would remove a Not, and swap the branches.
     return is_false.op("Where", 1, then) * is_true.op("Where", 1, otherwise)
 
 
 def _expm1(x: Value) -> Value:
-    """Near 0, where subtracting 1 would cancel, it is Taylor's series."""
+    """exp(x) − 1, by Taylor's series near 0, where subtracting 1 would cancel."""
     series = x * polynomial(FormulaOps(x.builder), x, [1 / math.factorial(k) for k in range(10, 0, -1)])
     return x.op("Abs").op("Greater", 0.7).op("Where", x.op("Exp") - 1, series)
 
 
 def _log1p(x: Value) -> Value:
-    """To first order, the logarithm gets back what 1 + x lost in rounding."""
+    """log(1 + x), corrected to first order for what 1 + x lost in rounding."""
     near = x + 1
     logarithm = near.op("Log")
     corrected = x.op("Abs").op("Less", 1).op("Where", logarithm + (x - (near - 1)) / near, logarithm)
@@ -72,7 +72,7 @@ def _cbrt(x: Value) -> Value:
 
 
 def _hypot(a: Value, b: Value) -> Value:
-    """The squares are float64, where they neither overflow nor vanish. An infinity outranks a NaN."""
+    """The hypotenuse, squared in float64 so that nothing overflows. An infinity outranks a NaN."""
     x, y = a.to(DataType.DOUBLE), b.to(DataType.DOUBLE)
     return a.op("IsInf").op("Or", b.op("IsInf")).op("Where", math.inf, (x * x + y * y).op("Sqrt").to())
 

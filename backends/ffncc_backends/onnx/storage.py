@@ -27,7 +27,7 @@ def write_model(lowered: Lowered, path: Path) -> None:
 
 
 def _write_data(lowered: Lowered, path: Path) -> None:
-    """The file is named for its contents, so a new one never changes what an earlier model reads."""
+    """Writes the data file, named for its contents so that it never changes what an earlier model reads."""
     unnamed, digest, offsets = path.with_name(f"{path.name}.data"), hashlib.sha256(), {}
     with unnamed.open("wb") as file:
         for name, piece in lowered.pieces.items():

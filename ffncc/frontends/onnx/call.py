@@ -1,4 +1,4 @@
-"""What an operator's handler is given: one node's inputs and attributes, and the terms of its file."""
+"""The argument of an operator's handler: one node's inputs and attributes, and the terms of its file."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Seeded weights for a spec that asks for them, sized so that values stay near 1 through the block."""
+"""Makes seeded weights for a spec that asks for them, sized so that values stay near 1 through the block."""
 
 from functools import partial
 from typing import Any

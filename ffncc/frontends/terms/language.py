@@ -63,7 +63,7 @@ class Term:
 
     @property
     def has_matrix(self) -> bool:
-        """Whether it is heavy enough to deserve a kernel."""
+        """Whether the term multiplies by a matrix, and so deserves a kernel."""
         return self.op in ("matmul", "call")
 
     @property

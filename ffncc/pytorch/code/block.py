@@ -20,7 +20,7 @@ class StandIn(Protocol):
     """Something that computes a block in place of its code, with the inputs and outputs of its graph."""
 
     def admits(self, inputs: Sequence[Tensor]) -> bool:
-        """Says whether it would take these inputs now."""
+        """Says whether the stand-in would take these inputs now."""
 
     def attempt(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """Gives the outputs, or None if the model's own code must compute them."""

@@ -20,7 +20,7 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """Says whether it is GPT-2's dense layer, whose matrix is (in, out)."""
+    """Says whether a module is GPT-2's dense layer, whose matrix is (in, out)."""
     forward = type(module).forward
     return (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward")
 

@@ -51,7 +51,7 @@ class Symbol:
         return mapped(lambda a: values[a] if isinstance(a, Symbol) else a, (self.args, self.kwargs))
 
     def ancestry(self, stop: Container["Symbol"] = ()) -> tuple["Symbol", ...]:
-        """Lists the symbols that it is made from and then itself, up to but without `stop`."""
+        """Lists the symbols that this one is made from and then itself, up to but without `stop`."""
         return postorder([self], lambda symbol: symbol.inputs, stop)
 
     def note_write(self, place: int) -> None:
@@ -104,7 +104,7 @@ class Recorder:
 
 @dataclass(eq=False)
 class Tape(Recorder):
-    """The tracer that finds blocks. It lists every symbol, and `is_complete` if they tell all that ran."""
+    """The tracer that finds blocks. It lists every symbol; `is_complete` says that nothing else ran."""
 
     symbols: list[Symbol] = field(default_factory=list)
     is_complete: bool = True

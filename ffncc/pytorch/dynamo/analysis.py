@@ -95,7 +95,7 @@ def _is_weight(node: fx.Node) -> bool:
 
 
 def _is_attribute(node: fx.Node) -> bool:
-    """Says whether it is a float such as a norm's eps, which dynamic shapes turn into a tensor."""
+    """Says whether a value is a float such as a norm's eps, which dynamic shapes turn into a tensor."""
     argument = node.meta["grapharg"]
     is_float = argument.pass_arg_as_tensor and example(node).dtype == torch.float64
     return bool(is_float and re.search(r"\.\w+$", _source(node)))

@@ -48,7 +48,7 @@ class Effects(fx.Interpreter):
         return not self._written.isdisjoint(self._storages_of(node))
 
     def is_exposed_view(self, node: fx.Node) -> bool:
-        """Says whether it shares an earlier value's memory, which the graph or its caller may write to."""
+        """Says whether a node shares an earlier one's memory, which the graph or its caller may write to."""
         return node in self._views and bool(self._storages_of(node) & (self._written | self._returned))
 
     def run_node(self, node: fx.Node) -> Any:

@@ -74,7 +74,7 @@ class _Search:
         self.reasons |= dict.fromkeys(module.modules(), reason)
 
     def _is_free(self, module: nn.Module) -> bool:
-        """Says whether its code is its class's, is safe to trace, and has a parameter that no site has."""
+        """Says whether a module runs its class's code, is safe to trace, and has an unclaimed parameter."""
         unclaimed = any(id(parameter) not in self.claimed for parameter in module.parameters())
         return unclaimed and not is_transformers_model(module) and not is_overridden(module, "forward")
 
@@ -168,5 +168,5 @@ def _near(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_wrapped(module: nn.Module) -> bool:
-    """Says whether it is a dense layer whose weight is computed, as after pruning or `weight_norm`."""
+    """Says whether a module is a dense layer whose weight is computed, as after pruning or `weight_norm`."""
     return isinstance(module, nn.Linear) and "weight" not in module._parameters

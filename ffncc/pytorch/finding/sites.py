@@ -40,14 +40,14 @@ class Site:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The dtype of its inputs, as far as its weights tell: the first matrix's that its code can take."""
+        """The dtype of the site's inputs: that of the first matrix whose dtype its code can take."""
         dtypes = (slot.tensor.dtype for slot in sorted(self.slots, key=lambda slot: slot.tensor.ndim == 1))
         count = len(self.graph.inputs)
         return next(d for d in dtypes if isinstance(self.watcher.result_dtypes((d,) * count, None), tuple))
 
     @property
     def in_float32(self) -> BlockCode:
-        """Its code on the CPU, where float32 is never TF32."""
+        """The site's code in float32 on the CPU, where that is never TF32."""
         return self.code.converted(lambda t: t.cpu().float() if t.is_floating_point() else t.cpu())
 
     @cached_property

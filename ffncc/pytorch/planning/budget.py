@@ -65,4 +65,4 @@ class _Recorder:
             self.subgraph.record(*(x.float().numpy(force=True) for x in columns))
 
     def decline(self, cause: str) -> None:
-        """A call that the kernel would not get says nothing about its inputs."""
+        """Records nothing, since the kernel would not get this call."""

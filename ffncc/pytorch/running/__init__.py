@@ -1,4 +1,4 @@
-"""What happens on each call of a replaced block, from the patched method to the kernel.
+"""Runs each call of a replaced block, from the patched method to the kernel.
 
 It may use `watching`, `weights` and `code`. Each line here costs time for every generated token.
 """

@@ -25,7 +25,7 @@ _has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 def _is_direct(x: Tensor) -> bool:
-    """Says whether its values lie at its address, and nothing that records operations would miss a call."""
+    """Says whether a kernel may read the tensor at its address, with no tracer or autograd missing that."""
     return (
         type(x) is Tensor
         and x.layout is _STRIDED

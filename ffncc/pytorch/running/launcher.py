@@ -74,7 +74,7 @@ class Launcher:
 
     @property
     def can_join(self) -> bool:
-        """Whether its block may be built again as part of a larger kernel. Experts are too large to copy."""
+        """Whether the block may be built again as part of a larger kernel. Experts are too large to copy."""
         block = self.compiled
         is_dense = isinstance(block, Built) and all(node["op"] != "route" for node in block.record["nodes"])
         return is_dense and isinstance(block.kernel, Unpackable) and self.device.type == "cpu"

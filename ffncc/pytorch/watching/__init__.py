@@ -1,4 +1,4 @@
-"""Noticing when the Python state that a block's code read has changed.
+"""Notices when the Python state that a block's code read has changed.
 
 It may use `code`. It only reads the model, and leaves the values of tensors to `weights`.
 """

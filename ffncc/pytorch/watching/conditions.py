@@ -36,7 +36,7 @@ class Condition:
         return vars(self.owner) if self.in_vars else self.owner
 
     def holds(self) -> bool:
-        """Tests it, and accepts what an undone change leaves: an equal number, or the class's own method."""
+        """Tests the condition. An equal number, or the class's own method set again, also passes."""
         try:
             found = self.probe(self.target, self.key)
         except _MISSING:
@@ -101,7 +101,7 @@ class Conditions:
             return False
 
     def broken(self) -> str | None:
-        """Gives the cause of the first that does not hold."""
+        """Gives the cause of the first condition that does not hold."""
         if self.are_untouched():
             return None
         return next((each.cause for each in self if not each.holds()), None)

@@ -52,7 +52,7 @@ class Reads:
 
 
 def is_tensor_operation(function: object) -> bool:
-    """Says whether a tensor may override it. Such a function depends on nothing but its arguments."""
+    """Says whether tensors may override a function, which then depends on nothing but its arguments."""
     return function in torch.overrides.get_testing_overrides()
 
 

@@ -199,7 +199,7 @@ def _size_of_vars(owner: object, _: object) -> int:
 
 
 def _is_plain_object(value: object) -> bool:
-    """Says whether its attributes are all of its state."""
+    """Says whether an object's attributes are all of its state."""
     kind = type(value)
     is_python = kind.__new__ is object.__new__ and not any(
         base.__flags__ & _IMMUTABLE for base in kind.__mro__[:-1]

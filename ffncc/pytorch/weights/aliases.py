@@ -18,7 +18,7 @@ is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def _holders(tensor: torch.Tensor) -> tuple[int, int]:
-    """Counts the tensors that use its storage, and the references to the storage itself."""
+    """Counts the tensors that use a tensor's storage, and the references to the storage itself."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
@@ -31,7 +31,7 @@ def is_shared(tensor: torch.Tensor) -> bool:
 
 
 def _deleter(storage: torch.UntypedStorage) -> int | None:
-    """Finds the function that frees its memory, which tells who made it. Python has no other way to ask.
+    """Finds the function that frees a storage, which tells who made it. Python has no other way to ask.
 
     c10::StorageImpl holds it right after the data pointer. Under another layout this gives a word that
     differs for each storage, so that all of them count as foreign.
@@ -45,7 +45,7 @@ _SLICE = _deleter(torch.empty(8, device="cpu").untyped_storage()[:4])
 
 
 def is_foreign(tensor: torch.Tensor) -> bool:
-    """Says whether its memory has an owner that PyTorch cannot count: an array, a buffer or a process."""
+    """Says whether a tensor's memory has an owner that PyTorch cannot count: an array, buffer or process."""
     storage = tensor.untyped_storage()
     if tensor.is_cpu and storage.is_shared():
         return True
@@ -54,7 +54,7 @@ def is_foreign(tensor: torch.Tensor) -> bool:
 
 
 def have_aliases(tensors: Sequence[torch.Tensor], older: Sequence[object]) -> list[bool]:
-    """Says whether Python can write to each one's memory through something that is none of `tensors`.
+    """Says of each tensor whether Python can write to its memory through anything but `tensors`.
 
     A storage's use count includes the views that an autograd graph saved, which nobody writes to. Only a scan
     of Python's objects tells them from aliases, so that is done, once, if a count is raised. An array or a
@@ -82,14 +82,14 @@ def have_aliases(tensors: Sequence[torch.Tensor], older: Sequence[object]) -> li
 
 
 def _span(tensor: torch.Tensor) -> range:
-    """Gives the bytes of its storage between its first element and its last."""
+    """Gives the bytes of a tensor's storage from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     first = int(tensor.storage_offset())
     return range(first * tensor.itemsize, (first + last + 1) * tensor.itemsize)
 
 
 def is_from_checkpoint(tensor: torch.Tensor) -> bool:
-    """Says whether it lies in a file that PyTorch mapped privately, as safetensors and `torch.load` do."""
+    """Says whether a tensor lies in a privately mapped file, as after safetensors or `torch.load`."""
     storage = tensor.untyped_storage()
     if storage.resizable() or is_copy_on_write(tensor) or _deleter(storage) != _SLICE or not _MAPS.exists():
         return False

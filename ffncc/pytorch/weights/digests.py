@@ -50,7 +50,7 @@ def _read(tensor: Tensor) -> Digest:
 
 
 def _move_to_the_heap(tensor: Tensor) -> None:
-    """Copies it out of a mapping, which cannot be copy-on-write. That stays: a thread may be reading it."""
+    """Copies a tensor out of a mapping, which cannot be copy-on-write. The mapping stays for any reader."""
     earlier = tensor.detach()
     tensor.data = earlier.clone()
     unmap_file_pages([earlier])

@@ -134,7 +134,7 @@ class PackedWeight(Tensor):
 
 
 def pack(tensor: Tensor, store: WeightStore, label: str) -> None:
-    """Turns the very object into a packed weight, since an optimizer or the user may hold it too.
+    """Turns a parameter in place into a packed weight, since an optimizer or the user may hold it too.
 
     The store takes over its memory, as aliases of that may live on.
     """

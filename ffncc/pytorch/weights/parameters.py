@@ -44,7 +44,7 @@ class Slot:
 
 
 class Parameters:
-    """The slots of a model's tensors. Unless it is made `with_ties`, tied ones cannot be packed."""
+    """The slots of a model's parameters and buffers. Tied ones can be packed only `with_ties`."""
 
     def __init__(self, model: nn.Module, with_ties: bool = False) -> None:
         slots = [

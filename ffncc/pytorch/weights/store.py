@@ -71,7 +71,7 @@ class _Entry:
 
 
 class WeightStore:
-    """Gives back a block's original parameters. It `is_caching` them while the block runs its own code."""
+    """The store of a block's original parameters. While the block runs its own code, it caches them."""
 
     def __init__(self, unpack: Callable[[], list[Weight]], device: torch.device) -> None:
         self.unpack, self.device = unpack, device
