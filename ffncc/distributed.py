@@ -175,7 +175,7 @@ def _signatures(rows: Array) -> Array:
 
 @cache
 def _direction(width: int) -> Array:
-    return (np.random.default_rng(0).standard_normal(width) / np.sqrt(width)).astype(np.float32)
+    return np.asarray(np.random.default_rng(0).standard_normal(width) / np.sqrt(width), np.float32)
 
 
 def _world(timeout: timedelta) -> dist.ProcessGroup:
