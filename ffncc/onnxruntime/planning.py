@@ -31,7 +31,7 @@ from ffncc.onnxruntime.session import Session, session_options
 from ffncc.runtime.compiled import Compiled
 from ffncc.support.errors import AccuracyError, UnsupportedError
 from ffncc.support.inputs import AnyPath
-from ffncc.support.limits import AnswerLimit
+from ffncc.support.limits import MOST_SHARE, AnswerLimit
 from ffncc.support.options import DEFAULT_TOLERANCE, Options
 
 _NO_FLOATS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
@@ -159,7 +159,7 @@ class Planner:
         limit = plan.promise.limit if plan.promise else AnswerLimit("tolerance", self.limit)
         found, expected = (judged_by(limit, r) for r in (self.sample.results(session), self.sample.expected))
         quality = (comparison := Comparison([(found, expected)])).quality()
-        holds = plan.promise and limit.shares(comparison.summary(limit)) <= 1
+        holds = plan.promise and limit.shares(comparison.summary(limit)) <= MOST_SHARE
         if not (holds or (quality.error or 0) <= self.limit):
             where = f"the tolerance of {self.options.tolerance:g}" if limit.name == "tolerance" else limit
             raise self._failure(f"the result is past {where}: {quality.describe()}")

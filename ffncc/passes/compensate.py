@@ -4,12 +4,11 @@ This is GPTQ's rule (Frantar et al. 2022, arXiv:2210.17323). It moves the error 
 tokens like the sample's are small.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from ffncc.ir import Array, Format
 from ffncc.ir.numbers import Int8, Integer
+from ffncc.ir.weights import Encoder
 
 # A sample has fewer tokens than channels, so every direction counts as if it had this share of the mean
 # energy too. That also keeps the error small for a token that is unlike the sample.
@@ -19,12 +18,16 @@ _MOST_COLUMNS = 2048  # Wider matrices go in independent parts, since the work g
 _MOST_LANE_NORM = 181  # with which a 16-bit sum cannot overflow; see `Int8`
 
 
-def compensated(format: Format, tokens: Array) -> Callable[[Array], tuple[Array, Array]]:
-    """A function that encodes rows of weights, so as to keep their products with `tokens`."""
+def compensated(format: Format, tokens: Array, shares: Array | None = None) -> Encoder:
+    """A function that encodes rows of weights, so as to keep their products with `tokens`.
+
+    Each token counts by its one of `shares`, or else all the same.
+    """
     number = format.number
     assert isinstance(number, Integer)
-    # Each token counts the same, or the first token of a text would decide everything.
+    # A token's size does not count, or the first token of a text would decide everything.
     tokens = tokens / np.maximum(np.linalg.norm(tokens, axis=-1, keepdims=True), np.finfo(np.float32).tiny)
+    tokens = tokens if shares is None else tokens * np.sqrt(shares[:, None], dtype=np.float32)
     parts = np.array_split(np.arange(tokens.shape[-1]), -(-tokens.shape[-1] // _MOST_COLUMNS))
     spreads = [_spread(tokens[:, part]) for part in parts]
 

@@ -29,6 +29,7 @@ class Rounding:
     precision: Precision
     balance: Array | None = None
     tokens: Array | None = None
+    shares: Array | None = None  # how much each of the tokens counts, if not all the same
 
     def _factors(self, width: int) -> Array:
         """Returns the input's scales. Random signs keep likely patterns out of line with the rotation."""
@@ -61,7 +62,7 @@ class Rounding:
 
     def encoder(self, format: Format) -> Encoder:
         if format.number.bits <= 8 and self.tokens is not None:
-            encode = compensated(format, self.rotated_inputs(self.tokens))
+            encode = compensated(format, self.rotated_inputs(self.tokens), self.shares)
             return lambda rows: encode(self.rotated_weights(rows))
         return lambda rows: format.encode(self.rotated_weights(rows), weights=True)
 

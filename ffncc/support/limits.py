@@ -17,6 +17,9 @@ QUALITIES = {
 ANSWER_LIMITS = tuple(QUALITIES["high"])
 PROMISED_SHARE = 0.99  # of the inputs that are like the sample
 RISK = 0.05  # the chance that a plan which breaks the promise passes its check
+# Even the rare input that is past a limit may use only this share of it, by amplitude: three times the
+# cosine's distance from 1, or 1.7 times a logit's error.
+MOST_SHARE = 1.7
 
 _SUMMARIES = {
     "min_cosine": "least cosine {:.6f}",
@@ -56,6 +59,10 @@ class AnswerLimit:
         """The one figure that the limit bounds: the mean of the values, or the worst."""
         return float(values.mean() if self.is_mean else values[self.shares(values).argmax()])
 
+    def past(self, values: Array) -> int:
+        """How many values break the limit. For a limit on their mean, 1 if that does."""
+        return int(np.sum(self.shares(self.summary(values) if self.is_mean else values) > 1))
+
     def describe(self, summary: float) -> str:
         return _SUMMARIES[self.name].format(summary)
 
@@ -64,12 +71,14 @@ class AnswerLimit:
 class Promise:
     """The evidence that a plan holds its limit.
 
-    `measured` is the limit's figure on `held_out` inputs, which had no part in making the plan. They were
-    used to check so many plans, this one included. If there were none, it is from the inputs `planned_on`.
+    `measured` is the limit's figure on `held_out` inputs, which had no part in making the plan, and so many
+    answers were `past` the limit. Those inputs were used for so many `checks` of plans, this one included.
+    If there were none, the figures are from the inputs that it was `planned_on`.
     """
 
     limit: AnswerLimit
     measured: float
+    past: int
     held_out: int
     planned_on: int
     checks: int
@@ -80,38 +89,44 @@ class Promise:
         return cls(**{**fields, "limit": AnswerLimit(**fields["limit"])})
 
     @property
-    def supported_share(self) -> float:
-        """The share of inputs like the sample that is within the limit, with 95% confidence.
+    def holds(self) -> bool:
+        """Whether no input was past the limit, or so few of so many that the promise is still supported."""
+        if not self.past or self.limit.is_mean:
+            return not self.past
+        return self._supports(PROMISED_SHARE) and bool(self.limit.shares(self.measured) <= MOST_SHARE)
 
-        A plan for which it is smaller passes all n inputs with a chance of at most shareⁿ, at each check.
-        """
-        return math.pow(RISK / self.checks, 1 / self.held_out) if self.held_out else 0
+    @property
+    def supported_percent(self) -> int:
+        """How many in 100 inputs like the sample are within the limit, with 95% confidence; at most 99."""
+        return max((percent for percent in range(1, 100) if self._supports(percent / 100)), default=0)
+
+    def _supports(self, share: float) -> bool:
+        """Whether a plan that held only `share` of the inputs would hardly do this well at any of the checks."""
+        n = self.held_out
+        if self.past >= n:
+            return False
+        chance = sum(math.comb(n, k) * (1 - share) ** k * share ** (n - k) for k in range(self.past + 1))
+        return self.checks * chance <= RISK
 
     def rows(self) -> list[tuple[str, str]]:
         """Lines for a report, each as a heading and what follows it."""
-        figure = self.limit.describe(self.measured)
-        planned = f"{self.sample}: {self.planned_on} to plan on, and {self.held_out} held out"
         where = f"{self.held_out} held-out inputs" if self.held_out else "the inputs that it was planned on"
-        tries = f", after {self.checks - 1} faster plans failed there" * (self.checks > 1)
+        past = f", with {self.past} past the limit" * bool(self.past)
+        failed = "a faster plan" if self.checks == 2 else f"{self.checks - 1} faster plans"
+        tries = f"; {failed} failed there" * (self.checks > 1)
         return [
-            (
-                "limit",
-                f"{self.limit}: {figure} on {where}{tries.replace(' 1 faster plans', ' a faster plan')}",
-            ),
-            ("sample", planned),
+            ("limit", f"{self.limit}: {self.limit.describe(self.measured)} on {where}{past}{tries}"),
+            ("sample", f"{self.sample}: {self.planned_on} to plan on, and {self.held_out} held out"),
             ("promise", self._claim()),
         ]
 
     def _claim(self) -> str:
         if not self.held_out:
-            return (
-                "none for other inputs, since the sample could not be split; give several texts or examples"
-            )
+            return "none for other inputs, since the sample could not be split; give texts or arrays"
         if self.limit.is_mean:
             return "the limit holds for the mean over all held-out tokens"
-        share = min(self.supported_share, PROMISED_SHARE)
-        claim = f"{math.floor(100 * share + 1e-9)} in 100 inputs like the sample are within the limit"
-        if share == PROMISED_SHARE:
+        claim = f"{self.supported_percent} in 100 inputs like the sample are within the limit"
+        if self._supports(PROMISED_SHARE):
             return f"{claim}, with 95% confidence"
         needed = math.ceil(math.log(RISK / self.checks, PROMISED_SHARE) / 10) * 10
         return f"so few support only that {claim}; 99 in 100 takes {needed} held-out inputs"

@@ -13,7 +13,7 @@ from ffncc.compiler.budget.attention import USUAL_KEYS, attention_alternatives
 from ffncc.compiler.budget.decisions import Alternative, Choices, Decision, worthwhile
 from ffncc.compiler.budget.narrowing import ENCODER_TOKENS, Narrowing, narrow_redo, with_quick_gelu
 from ffncc.compiler.budget.quality import Results
-from ffncc.compiler.budget.sample import GIVEN, SHIPPED, Split, shipped_texts, split_indices
+from ffncc.compiler.budget.sample import ENOUGH_HELD_OUT, GIVEN, SHIPPED, Split, shipped_texts, split_indices
 from ffncc.compiler.model_check import batch_of
 from ffncc.ir import Array, Format, Graph, Weight
 from ffncc.ir.model import Attend, Call, Lookup, Model, Step
@@ -40,7 +40,7 @@ _JUDGED_AS = {
 }
 
 _FEWEST_TOKENS = 128  # in a sample
-_CALIBRATION_TOKENS = 1800  # No piece is begun after so many, since they run in NumPy.
+_CALIBRATION_TOKENS = 3000  # at most, since they run in NumPy
 _MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
 # A step that has one row for each text waits for its weights in a short call, so it counts as this share of
 # one that has every token.
@@ -89,11 +89,18 @@ def split_sample(model: Model, sample: Any) -> Split[Batch]:
         ids, types = ([array[distinct[at]].tolist() for at in indices] for array in (batch.ids, batch.types))
         return pieces_of(Batch.of(ids, types, batch.prompt_tokens), interface)
 
-    indices = split_indices(len(distinct))
+    indices = split_indices(len(distinct), ENOUGH_HELD_OUT if interface.task == "language model" else None)
     calibration, steering, held_out = map(part, indices)
     return Split(
         calibration, steering, held_out, list(map(len, indices)), SHIPPED if sample is None else GIVEN
     )
+
+
+def _joined(pieces: Sequence[Batch]) -> Batch:
+    ids, types, lengths = (
+        np.concatenate(part) for part in zip(*((b.ids, b.types, b.lengths) for b in pieces), strict=True)
+    )
+    return Batch(ids, types, np.cumsum([0, *lengths]), pieces[0].prompt_tokens)
 
 
 @dataclass(frozen=True)
@@ -164,7 +171,10 @@ class PlannableModel:
         model, narrowings = self.model, {}
         with progress_bar("Studying the layers", 2 * len(model.graphs)) as show:
             show(0, "running the sample")
-            inputs = self._record(calibration)
+            batch = next(_joined(calibration).pieces(_CALIBRATION_TOKENS))
+            inputs, lengths = self._record(batch), batch.lengths
+            # Where a text has one answer, the few tokens of a short text matter as much as a long text's many.
+            shares = None if model.interface.answers_tokens else np.repeat(1 / lengths, lengths)
             calls = [(layer, step) for layer, step in enumerate(model.steps) if isinstance(step, Call)]
             for done, graph in enumerate(model.graphs):
                 show(len(model.graphs) + done, graph.name)
@@ -176,26 +186,23 @@ class PlannableModel:
                 rows = [np.concatenate(columns) for columns in zip(*inputs.pop(graph), strict=True)]
                 load = len(steps) * (_PER_TEXT_LOAD if per_text else 1)
                 tokens = self.options.tokens or tokens
-                narrowings[graph] = Narrowing(graph, rows, self.abilities, layers[0], tokens, load)
+                own = None if shares is None or per_text else np.tile(shares, len(steps))
+                narrowings[graph] = Narrowing(graph, rows, self.abilities, layers[0], tokens, load, own)
         return narrowings
 
-    def _record(self, calibration: Sequence[Batch]) -> dict[Graph, list[list[Array]]]:
+    def _record(self, batch: Batch) -> dict[Graph, list[list[Array]]]:
         """Runs the model in NumPy, and gives the inputs of each call of each graph."""
         inputs: dict[Graph, list[list[Array]]] = defaultdict(list)
-        quick, tokens = {graph: with_quick_gelu(graph) for graph in self.model.graphs}, 0
-        for batch in calibration:
 
-            def run(step: Step, values: list[Array], batch: Batch = batch) -> list[Array]:
-                if isinstance(step, Call):
-                    inputs[step.graph].append(values)
-                    if step is self.model.steps[-1]:
-                        return [np.zeros(0)] * len(step.outputs)  # Nothing reads them.
-                    step = dataclasses.replace(step, graph=quick[step.graph])
-                return compute_step(step, values, batch, np.float32)
+        def run(step: Step, values: list[Array]) -> list[Array]:
+            if isinstance(step, Call):
+                inputs[step.graph].append(values)
+                if step is self.model.steps[-1]:
+                    return [np.zeros(0)] * len(step.outputs)  # Nothing reads them.
+                step = dataclasses.replace(step, graph=with_quick_gelu(step.graph))
+            return compute_step(step, values, batch, np.float32)
 
-            run_steps(self.model, run)
-            if (tokens := tokens + len(batch.ids)) >= _CALIBRATION_TOKENS:
-                break
+        run_steps(self.model, run)
         return inputs
 
     def _alternatives(self, step: Step) -> tuple[Alternative, ...]:

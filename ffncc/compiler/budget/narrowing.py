@@ -44,6 +44,7 @@ class _StudiedSite:
     matrices: tuple[Weight, ...]
     balance: Array
     usual: UsualTokens
+    shares: Array | None  # how much each of those counts
 
 
 def narrow_redo(abilities: Abilities) -> Precision | None:
@@ -60,6 +61,7 @@ class Narrowing:
     """The decisions for a simplified graph, which is the model's `layer`th and meets `rows` of inputs.
 
     Its times are for `tokens` at a call, or for both one and many if that is None, and for `load` in all.
+    `shares` say how much each row matters to the answers, if not all the same.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Narrowing:
         layer: int,
         tokens: int | None,
         load: float,
+        shares: Array | None = None,
     ) -> None:
         self.graph, self.abilities = graph, abilities
         self.exact_time = load * graph.flops_per_token / 2
@@ -96,7 +99,10 @@ class Narrowing:
                 kind = site[0].x.op, *(matmul.w.shape for matmul in site)
                 balance = balance_of(site, usual.rows.astype(np.float32))
                 self._sites[Decision(kind, layer, kept)] = _StudiedSite(
-                    tuple(m.w for m in site), balance, usual
+                    tuple(m.w for m in site),
+                    balance,
+                    usual,
+                    None if shares is None or site[0].route else shares[drawn],
                 )
 
     @property
@@ -132,7 +138,8 @@ class Narrowing:
             site = self._sites[decision]
             plain = _Rounded(tuple(w.name for w in site.matrices), precision, site.balance)
             if format := precision.weights:
-                encode = dataclasses.replace(plain, tokens=site.usual.rows.astype(np.float32)).encoder(format)
+                tokens = site.usual.rows.astype(np.float32)
+                encode = dataclasses.replace(plain, tokens=tokens, shares=site.shares).encoder(format)
                 plain = dataclasses.replace(
                     plain, weights={w.name: w.rounded(format, encode) for w in site.matrices}
                 )

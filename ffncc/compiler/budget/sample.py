@@ -16,8 +16,8 @@ Text = str | tuple[str, str]
 
 SHIPPED, GIVEN = "ffncc's model-written texts", "your inputs"
 
-_ENOUGH_HELD_OUT = 300  # to support the promise at the first check
-_MOST_HELD_OUT = 460  # which support it at the fifth
+ENOUGH_HELD_OUT = 300  # to support the promise at the first check, if none is past the limit
+_MOST_HELD_OUT = 650  # which support it even if two are
 _FEWEST_TO_PLAN, _MOST_TO_PLAN = 64, 180
 _CALIBRATION_SHARE, _FEWEST_TO_STEER = 0.45, 80  # of the inputs to plan on. With fewer, all do both jobs.
 
@@ -45,12 +45,12 @@ class Split(Generic[Piece]):
         return Split(next(parts), next(parts), next(parts), self.counts, self.source)
 
 
-def split_indices(count: int) -> list[Array]:
+def split_indices(count: int, most_held_out: int | None = None) -> list[Array]:
     """Draws the inputs for calibration, for steering, and to hold out."""
-    spare = count - _ENOUGH_HELD_OUT
+    spare = count - ENOUGH_HELD_OUT
     planning = min(spare if spare >= _FEWEST_TO_PLAN else math.ceil(count / 2), _MOST_TO_PLAN)
     calibration = round(_CALIBRATION_SHARE * planning) if planning >= _FEWEST_TO_STEER else planning
-    order = np.random.default_rng(0).permutation(count)[: planning + _MOST_HELD_OUT]
+    order = np.random.default_rng(0).permutation(count)[: planning + (most_held_out or _MOST_HELD_OUT)]
     return np.split(order, [calibration, planning])
 
 

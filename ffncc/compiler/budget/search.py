@@ -28,11 +28,12 @@ Taken = TypeVar("Taken", contravariant=True)  # a `Piece`
 # Other inputs hold worse answers than the steering ones, and more so the fewer those are. By their count,
 # a plan must pass on them with this margin.
 _MARGINS = {8: 2.0, 100: 1.1}
+_OUTLIER = 1.3  # times the limit, which the worst of them may be where the check allows for that
 _AIM = 0.96  # of what the margin leaves
 _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
 # After a failed check, each next plan has this share of the failed one's variance. Then comes float32.
-_WIDENINGS, _MEAN_WIDENINGS = (0.5, 0.15), (0.75, 0.4)
+_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.2), (0.75, 0.4)
 _SPLITS = 4  # of the layers, to measure their gains
 _POWER = 4  # A mean of such powers follows the worst answers, with less of their luck.
 _MEAN_SHARE = 0.3  # of the steering inputs, which show a mean over tokens well enough to compare layers
@@ -90,6 +91,10 @@ class _Search(Generic[Piece, Built]):
         self.steering = sample.steering or sample.calibration
         count = math.inf if limit.is_mean else sample.counts[1] or sample.counts[0]
         self.margin = float(np.interp(math.log(count), np.log(list(_MARGINS)), list(_MARGINS.values())))
+        # If the check would let a rare input be past the limit, one such does not decide the plan either.
+        self._allows_outliers = (
+            not limit.is_mean and Promise(limit, limit.value, 1, sample.counts[2], 0, 1, "").holds
+        )
         self.start = self._eight_bits()
         self._expected: dict[int, Results] = {}
         self._room_to_keep = _KEPT_BYTES
@@ -98,11 +103,13 @@ class _Search(Generic[Piece, Built]):
         """Checks plans on the held-out inputs until one passes. Those inputs decide nothing else."""
         for checks, tried in enumerate(self._plans(), 1):
             held_out = self._compare("Checking on held-out inputs", tried.built, self.sample.held_out)
-            measured = (held_out if self.sample.held_out else tried.comparison).summary(self.limit)
-            is_float32_noise = not tried.choices and self.limit.name == "tolerance"
-            if self.limit.shares(measured) <= 1 or (is_float32_noise and measured <= MODEL_TOLERANCE):
-                *planning, unseen = self.sample.counts
-                promise = Promise(self.limit, measured, unseen, sum(planning), checks, self.sample.source)
+            values = (held_out if self.sample.held_out else tried.comparison).values(self.limit.name)
+            measured, past = self.limit.summary(values), self.limit.past(values)
+            if not tried.choices and self.limit.name == "tolerance" and measured <= MODEL_TOLERANCE:
+                past = 0  # It is float32's own rounding.
+            *planning, unseen = self.sample.counts
+            promise = Promise(self.limit, measured, past, unseen, sum(planning), checks, self.sample.source)
+            if promise.holds:
                 return Spent(tried.choices, tried.built, promise, tried.comparison + held_out)
         raise AccuracyError(
             f"{tried.comparison.name}: the {self.limit.describe(measured)} is past {self.limit} "
@@ -172,6 +179,9 @@ class _Search(Generic[Piece, Built]):
             built = self.model.build(choices, False)
         comparison = self._compare(title, built, self.steering)
         share = float(self.limit.shares(comparison.summary(self.limit)))
+        if self._allows_outliers:
+            *_, second, worst = np.sort(self.limit.shares(comparison.values(self.limit.name)))
+            share = float(max(second, worst / _OUTLIER))
         return _Round(choices, built, comparison, share * self.margin)
 
     def _compare(self, title: str, built: Built, pieces: Sequence[Piece]) -> Comparison:

@@ -20,6 +20,8 @@ Site = tuple[MatMul, ...]  # matmuls that read one input and are rounded alike
 
 _SMALLEST_SHARE = 0.005  # Less of the arithmetic than this is not worth any error.
 _ROWS = 96  # A matrix's rounding noise is judged on so many of its rows.
+_MANY_ROWS = 512
+_FLOOR, _LOW_FLOOR = 0.5, 0.2  # of a channel's size, as a share of a typical one's
 _RMS_PER_MEAN = 1.25  # for the size of Gaussian noise
 _NUDGE = 1e-3  # Small enough to pass through a block linearly, and far above float32's rounding.
 
@@ -74,13 +76,13 @@ def estimate(
 
 
 def balance_of(site: Site, x: Array) -> Array:
-    """The factors that balance a site's weights against `x`, some rows of its input."""
-    return _balance(x, _site_rows(site))
+    """The factors that balance a site's weights against `x`: so many rows of its input that few channels hide."""
+    return _balance(x, _site_rows(site, _MANY_ROWS), _LOW_FLOOR)
 
 
-def _site_rows(site: Site) -> Array:
+def _site_rows(site: Site, count: int = _ROWS) -> Array:
     outputs = sum(matmul.width for matmul in site)
-    return np.concatenate([_some_rows(matmul, 1 + _ROWS * matmul.width // outputs) for matmul in site])
+    return np.concatenate([_some_rows(matmul, 1 + count * matmul.width // outputs) for matmul in site])
 
 
 def _rms(values: Array, axis: int = -1) -> Array:
@@ -105,14 +107,14 @@ def _gain(graph: Graph, values: dict[Node, Array], site: Site) -> Array:
     return np.asarray(np.max(errors, axis=0) / np.where(size > 0, size, np.inf))
 
 
-def _balance(x: Array, rows: Array) -> Array:
+def _balance(x: Array, rows: Array, floor: float = _FLOOR) -> Array:
     """Returns factors that make each channel as large in the input as in the weights, which rounds best."""
     # Each token counts the same, or the first token of a text would decide everything.
     magnitudes = _rms(np.nan_to_num(x / np.maximum(_rms(x), np.finfo(np.float32).tiny)[:, None]), axis=0)
-    return np.asarray(np.sqrt(_floored(magnitudes) / _floored(_rms(rows, axis=0))), np.float32)
+    return np.asarray(np.sqrt(_floored(magnitudes, floor) / _floored(_rms(rows, axis=0), floor)), np.float32)
 
 
-def _floored(sizes: Array) -> Array:
+def _floored(sizes: Array, floor: float) -> Array:
     """Sizes relative to a typical one, and never far below it: a small channel may be large elsewhere."""
     typical = np.quantile(sizes, 0.75) or sizes.max() or 1
-    return np.asarray(np.hypot(sizes / typical, 0.5))
+    return np.asarray(np.hypot(sizes / typical, floor))

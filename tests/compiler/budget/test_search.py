@@ -130,17 +130,21 @@ def test_a_few_runs_find_one_sensitive_layer_among_many(place):
 @pytest.mark.parametrize("count", [1, 2, 13, 200, 364, 400, 601, 10_000])
 def test_no_input_has_two_jobs_and_enough_are_held_out_if_there_are_enough(count):
     parts = split_indices(count)
-    assert len(set(np.concatenate(parts))) == sum(map(len, parts)) == min(count, 640)
+    assert len(set(np.concatenate(parts))) == sum(map(len, parts)) == min(count, 830)
     assert len(parts[0]) and len(parts[2]) >= (300 if count >= 364 else count // 2)
 
 
+@pytest.mark.parametrize("checks", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("held_out", "checks", "claim"), [(300, 1, 99), (300, 2, 98), (420, 3, 99), (30, 1, 90)]
+    ("held_out", "past"), [(30, 0), (300, 0), (300, 1), (420, 0), (650, 1), (650, 2), (650, 3)]
 )
-def test_the_promise_claims_what_so_many_inputs_support(held_out, checks, claim):
-    promise = Promise(AnswerLimit("min_cosine", 0.999), 0.9995, held_out, 100, checks, "your inputs")
-    assert promise.supported_share == pytest.approx(
-        beta.ppf(0.05 / checks, held_out, 1)
-    )  # Clopper and Pearson's
+def test_the_promise_claims_what_clopper_and_pearson_support(held_out, past, checks):
+    limit, share = AnswerLimit("max_logit_error", 0.2), beta.ppf(0.05 / checks, held_out - past, past + 1)
+    promise = Promise(limit, 0.25 if past else 0.1, past, held_out, 100, checks, "your inputs")
     text = dict(promise.rows())["promise"]
-    assert f"{claim} in 100 inputs" in text and ("so few" in text) == (claim < 99)
+    assert f"{int(100 * share)} in 100 inputs" in text and ("so few" in text) == (share < 0.99)
+    assert promise.holds == (not past or share >= 0.99)
+
+
+def test_one_input_far_past_the_limit_fails_the_check_however_many_pass():
+    assert not Promise(AnswerLimit("min_cosine", 0.999), 0.996, 1, 650, 100, 1, "your inputs").holds
