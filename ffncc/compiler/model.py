@@ -135,7 +135,7 @@ def build_checked_model(
     model: Model, options: Options, build: Callable[[Model], ModelKernel] | None = None
 ) -> BuiltModel:
     """Plans and lowers the model, builds its kernel (with `build`, if given), checks it and tunes it."""
-    builder = _build_planned if _is_planned(model, options) else _build_exact
+    builder = _build_planned if is_planned(model, options) else _build_exact
     built = builder(ModelReference(model), options, build)
     if options.tune and isinstance(built.kernel, TunableModel):
         table = tune_model(built.kernel, model.interface, options, model.name)
@@ -154,8 +154,8 @@ def _build_exact(
     return BuiltModel(kernel, lowered.model, reference.probes, report, options)
 
 
-def _is_planned(model: Model, options: Options) -> bool:
-    """A tolerance alone needs inputs to be judged on, so without a sample or a tokenizer nothing rounds."""
+def is_planned(model: Model, options: Options) -> bool:
+    """Whether `options` set a limit to spend. A tolerance is none if there are no inputs to judge it on."""
     has_inputs = options.sample is not None or model.interface.text is not None
     return options.limit_name is not None or (options.tolerance > MODEL_TOLERANCE and has_inputs)
 

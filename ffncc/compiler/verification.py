@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ffncc.backend import Kernel, Tunable, backend_names
+from ffncc.compiler.budget.verdict import AnswerVerdict
 from ffncc.compiler.build import build, build_best, check, input_notes, interpret, require_graph, tune_checked
 from ffncc.compiler.check import Reference
 from ffncc.compiler.model_verification import verify_compiled, verify_model
@@ -26,12 +27,13 @@ from ffncc.support.options import Options
 @needing_memory("verifying the block")
 def verify(
     graph: Graph | Model | CompiledModel, x: Any = None, residual: Any = None, **settings: Any
-) -> Verification:
+) -> Verification | AnswerVerdict:
     """Compare each backend, or only `backend`, with float64 on `x`; by default on the sample or probes.
 
     Further inputs go by name, or `x` is a mapping of them all. `target` and the settings that
     go with it apply to the TVM backend, unless `backend` names another. For a whole model,
-    `x` has texts, pairs or lists of ids; a compiled one is judged as it is.
+    `x` has texts, pairs or lists of ids; a compiled one is judged as it is, against its checkpoint or that
+    of `against`. One with a limit on its answers is judged by that limit.
     """
     if isinstance(graph, Model | CompiledModel):
         if residual is not None:

@@ -69,7 +69,7 @@ class CompiledModel:
 
     @property
     def redone(self) -> int:
-        """How many times a guard has had a token redone in float32, in all calls so far."""
+        """How many times a guard has had a token redone with more bits, in all calls so far."""
         return int(getattr(self.kernel, "redone", 0)) - self._redone_by_checks
 
     def __call__(self, ids: Any, token_types: Any = None) -> Any:

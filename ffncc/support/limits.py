@@ -101,7 +101,7 @@ class Promise:
         return max((percent for percent in range(1, 100) if self._supports(percent / 100)), default=0)
 
     def _supports(self, share: float) -> bool:
-        """Whether a plan that held only `share` of the inputs would hardly do this well at any of the checks."""
+        """Whether a plan that holds on only `share` of inputs would hardly do this well in so many checks."""
         n = self.held_out
         if self.past >= n:
             return False

@@ -6,9 +6,11 @@ import torch
 
 import ffncc
 from ffncc.backend import Abilities
+from ffncc.compiler.budget.sample import shipped_texts
 from ffncc.ir import Format, Precision
 from ffncc.pytorch import restore
 from ffncc_backends import numpy as numpy_backend
+from tests import tiny_checkpoints as checkpoints
 from tests import tiny_models as tiny
 from tests.pytorch.models import error, mlp, pair, same_state, tokens, written
 
@@ -236,3 +238,35 @@ def test_a_16_bit_model_is_judged_against_its_own_float32_maths(name, dtype):
     assert "float32" not in precisions(model) and model.dtype == dtype
     assert model.ffncc_report.error == pytest.approx(worst(model), rel=0.01) and worst(model) <= 0.1
     assert model.ffncc_report.plain_error == pytest.approx(worst(narrow), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("case", "head", "limit"),
+    [
+        ("bert", "base", "min_cosine"),
+        ("bert", "reranker", "max_logit_error"),
+        ("llama", "language model", "max_kl"),
+    ],
+)
+def test_a_quality_takes_the_limit_that_suits_a_checkpoint_and_its_tokenizer(tmp_path, case, head, limit):
+    folder = checkpoints.write_checkpoint(tmp_path, case, head)
+    sample = None if head == "base" else shipped_texts(head == "reranker")[:30]
+    model = checkpoints.reference_model(folder).float()
+    promise = ffncc.accelerate(model, backend="numpy", quality="fast", sample=sample).ffncc_report.promise
+    assert promise.limit.name == limit and promise.holds and "int8" in precisions(model)
+    assert (promise.held_out == 15) if sample else (promise.supported_percent == 99)
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [(None, "no tokenizer .* give sample="), (tokens(200), "cannot tell what kind of answer")],
+)
+def test_a_quality_is_never_guessed(sample, message):
+    with pytest.raises(ffncc.InputError, match=message):
+        ffncc.accelerate(mlp(), backend="numpy", quality="high", sample=sample)
+
+
+def test_a_limit_by_name_holds_on_any_models_outputs():
+    original, model = pair(mlp(), backend="numpy", min_cosine=0.99, sample=tokens(400))
+    least = torch.cosine_similarity(model(tokens(400)), original(tokens(400)), dim=-1).min()
+    assert 0.99 <= least < 1 - 1e-6 and model.ffncc_report.promise.held_out == 300

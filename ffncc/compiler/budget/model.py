@@ -96,7 +96,8 @@ def split_sample(model: Model, sample: Any) -> Split[Batch]:
     )
 
 
-def _joined(pieces: Sequence[Batch]) -> Batch:
+def joined(pieces: Sequence[Batch]) -> Batch:
+    """One batch of all the pieces' texts."""
     ids, types, lengths = (
         np.concatenate(part) for part in zip(*((b.ids, b.types, b.lengths) for b in pieces), strict=True)
     )
@@ -171,9 +172,9 @@ class PlannableModel:
         model, narrowings = self.model, {}
         with progress_bar("Studying the layers", 2 * len(model.graphs)) as show:
             show(0, "running the sample")
-            batch = next(_joined(calibration).pieces(_CALIBRATION_TOKENS))
+            batch = next(joined(calibration).pieces(_CALIBRATION_TOKENS))
             inputs, lengths = self._record(batch), batch.lengths
-            # Where a text has one answer, the few tokens of a short text matter as much as a long text's many.
+            # Where a text has one answer, a short text's few tokens matter as much as a long text's many.
             shares = None if model.interface.answers_tokens else np.repeat(1 / lengths, lengths)
             calls = [(layer, step) for layer, step in enumerate(model.steps) if isinstance(step, Call)]
             for done, graph in enumerate(model.graphs):

@@ -76,7 +76,7 @@ def estimate(
 
 
 def balance_of(site: Site, x: Array) -> Array:
-    """The factors that balance a site's weights against `x`: so many rows of its input that few channels hide."""
+    """The factors that balance a site's weights against `x`, which is many rows of its input."""
     return _balance(x, _site_rows(site, _MANY_ROWS), _LOW_FLOOR)
 
 
