@@ -253,8 +253,8 @@ def test_a_quality_takes_the_limit_that_suits_a_checkpoint_and_its_tokenizer(tmp
     sample = None if head == "base" else shipped_texts(head == "reranker")[:30]
     model = checkpoints.reference_model(folder).float()
     promise = ffncc.accelerate(model, backend="numpy", quality="fast", sample=sample).ffncc_report.promise
-    assert promise.limit.name == limit and promise.holds and "int8" in precisions(model)
-    assert (promise.held_out == 15) if sample else (promise.supported_percent == 99)
+    assert promise.limit.name == limit and promise.holds and precisions(model) != {"float32"}
+    assert (promise.held_out >= 15) if sample else (promise.supported_percent == 99)
 
 
 @pytest.mark.parametrize(

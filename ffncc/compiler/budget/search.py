@@ -33,9 +33,9 @@ _AIM = 0.96  # of what the margin leaves
 _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
 # After a failed check, each next plan has this share of the failed one's variance. Then comes float32.
-_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.2), (0.75, 0.4)
+_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.75, 0.4)
 _SPLITS = 4  # of the layers, to measure their gains
-_POWER = 4  # A mean of such powers follows the worst answers, with less of their luck.
+_POWER = 3  # A mean of such powers follows the worst answers, with less of their luck.
 _MEAN_SHARE = 0.3  # of the steering inputs, which show a mean over tokens well enough to compare layers
 _LOST = 10  # An answer that is this many times past the limit says nothing more.
 _KEPT_BYTES = 1 << 30  # of expected results. A language model's others are computed again.
