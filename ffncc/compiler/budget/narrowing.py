@@ -1,7 +1,7 @@
 """The ways to round one graph of a whole model: what each saves and costs, and the graph that does it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from ffncc.compiler.budget.decisions import Alternative, Choices, Decision, wort
 from ffncc.compiler.budget.guard import UsualTokens, following_norm, guarded
 from ffncc.compiler.planner.cost import CostModel
 from ffncc.compiler.planner.estimate import Site, balance_of, estimate, find_sites
-from ffncc.ir import BFLOAT16, Array, Combine, Graph, Precision, Weight
+from ffncc.ir import BFLOAT16, Array, Combine, Format, Graph, Precision, Weight
 from ffncc.ir.reference import trace
 from ffncc.passes import FINISH, approximate, pipeline
 from ffncc.passes.driver import Pass, PassResult, run_passes
@@ -77,7 +77,8 @@ class Narrowing:
         self.graph, self.abilities = graph, abilities
         self.exact_time = load * graph.flops_per_token / 2
         self._sites: dict[Decision, _StudiedSite] = {}
-        self._roundings: dict[tuple[Decision, Precision], Rounding] = {}
+        self._weights: dict[tuple[Decision, Format], Mapping[str, Weight]] = {}
+        self._lowered: dict[Hashable, list[PassResult]] = {}
         quick = with_quick_gelu(graph)
         costs = CostModel(quick, abilities, tokens)
         if not abilities.precisions or not (sites := find_sites(quick)):
@@ -114,7 +115,13 @@ class Narrowing:
 
     def lowered(self, choices: Choices, gelu: str, redo: Precision | None = None) -> list[PassResult]:
         """The passes that carry out `choices`. A guard redoes a token in `redo`, or else in float32."""
-        if not (own := self.own(choices)):
+        own = self.own(choices)
+        if (key := (*own.items(), gelu, redo)) not in self._lowered:
+            self._lowered[key] = self._lower(own, gelu, redo)
+        return self._lowered[key]
+
+    def _lower(self, own: Choices, gelu: str, redo: Precision | None) -> list[PassResult]:
+        if not own:
             return run_passes(self.graph, pipeline(gelu))
         # More bits than a redone token gets would only take memory.
         forms = {
@@ -134,17 +141,15 @@ class Narrowing:
         return run_passes(self.graph, [*passes, *FINISH])
 
     def _rounding(self, decision: Decision, precision: Precision) -> Rounding:
-        if (decision, precision) not in self._roundings:
-            site = self._sites[decision]
-            plain = _Rounded(tuple(w.name for w in site.matrices), precision, site.balance)
-            if format := precision.weights:
-                tokens = site.usual.rows.astype(np.float32)
-                encode = dataclasses.replace(plain, tokens=tokens, shares=site.shares).encoder(format)
-                plain = dataclasses.replace(
-                    plain, weights={w.name: w.rounded(format, encode) for w in site.matrices}
-                )
-            self._roundings[decision, precision] = plain
-        return self._roundings[decision, precision]
+        site, format = self._sites[decision], precision.weights
+        plain = _Rounded(tuple(w.name for w in site.matrices), precision, site.balance)
+        if not format:
+            return plain
+        if (decision, format) not in self._weights:
+            fitted = dataclasses.replace(plain, tokens=site.usual.rows.astype(np.float32), shares=site.shares)
+            encode = fitted.encoder(format)
+            self._weights[decision, format] = {w.name: w.rounded(format, encode) for w in site.matrices}
+        return dataclasses.replace(plain, weights=self._weights[decision, format])
 
 
 @np.errstate(all="ignore")
