@@ -229,3 +229,30 @@ def test_no_input_and_no_strangers_file_is_replaced(source, copy, tmp_path, caps
     real = text(2, 9)["attention_mask"].sum()
     assert accelerate(source, copy, "--sample", feeds) == 0 and f"{real} tokens" in capsys.readouterr().out
     assert_same(running, plain(source), text(2, 9))
+
+
+def test_a_quality_needs_a_tokenizer_and_a_known_output_and_no_sample(source, tmp_path, capsys):
+    model = onnx.load(source)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert (
+        accelerate(path, tmp_path / "fast", "--quality=fast") == 2
+        and "--tokenizer" in capsys.readouterr().err
+    )
+    letters = tokenizers.models.BPE({chr(ord("a") + n % 26) * (1 + n // 26): n for n in range(WORDS)}, [])
+    tokenizers.Tokenizer(letters).save(str(tmp_path / "tokenizer.json"))
+    assert (
+        accelerate(path, tmp_path / "fast", "--quality=fast") == 2
+        and "kind of answer" in capsys.readouterr().err
+    )
+    model.graph.node.append(
+        onnx.helper.make_node("Identity", [model.graph.output[0].name], ["last_hidden_state"])
+    )
+    model.graph.output[0].name = "last_hidden_state"
+    onnx.save(model, path)
+    assert accelerate(path, tmp_path / "fast", "--quality=fast", "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["promise"]["limit"]["name"] == "min_cosine" and report["promise"]["held_out"] >= 300
+    ours, theirs = (
+        each.run(None, text(1, 50))[0].mean(1)[0] for each in (opened(tmp_path / "fast"), plain(path))
+    )
+    assert ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs) > 0.99

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,15 @@ from ffncc.compiler.budget.attention import USUAL_KEYS, attention_alternatives
 from ffncc.compiler.budget.decisions import Alternative, Choices, Decision, worthwhile
 from ffncc.compiler.budget.narrowing import ENCODER_TOKENS, Narrowing, narrow_redo, with_quick_gelu
 from ffncc.compiler.budget.quality import Results
-from ffncc.compiler.budget.sample import ENOUGH_HELD_OUT, GIVEN, SHIPPED, Split, shipped_texts, split_indices
+from ffncc.compiler.budget.sample import (
+    ENOUGH_HELD_OUT,
+    GIVEN,
+    SHIPPED,
+    Split,
+    Text,
+    shipped_texts,
+    split_indices,
+)
 from ffncc.compiler.model_check import batch_of
 from ffncc.ir import Array, Format, Graph, Weight
 from ffncc.ir.model import Attend, Call, Lookup, Model, Step
@@ -39,6 +48,7 @@ _JUDGED_AS = {
     "tolerance": "states",
 }
 
+_CHAT_EVERY = 12  # More would let the template's own tokens thin out the mean.
 _FEWEST_TOKENS = 128  # in a sample
 _CALIBRATION_TOKENS = 3000  # at most, since they run in NumPy
 _MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
@@ -71,12 +81,28 @@ def pieces_of(batch: Batch, interface: Interface) -> list[Batch]:
     return list(batch.pieces(min(_MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE // width)))
 
 
+def _shipped_for(interface: Interface) -> list[Text]:
+    """The shipped texts. A chat model gets some of them as its answers to their queries."""
+    texts, text = shipped_texts(interface.takes_pairs), interface.text
+    if interface.task == "language model" and text and text.chat_template:
+        from ffncc.runtime.generation.chat import render_chat  # Jinja is slow to import.
+
+        with suppress(InputError):  # A template may take only other roles.
+            for at, pair in list(enumerate(shipped_texts(True)))[::_CHAT_EVERY]:
+                turns = [
+                    {"role": role, "content": said}
+                    for role, said in zip(("user", "assistant"), pair, strict=True)
+                ]
+                texts[at] = render_chat("sample", turns, text, {"add_generation_prompt": False})
+    return texts
+
+
 def split_sample(model: Model, sample: Any) -> Split[Batch]:
     """Inputs with the same tokens count once, or one could be both planned on and held out."""
     interface = model.interface
     if sample is None and interface.text is None:
         raise InputError("sample: the checkpoint has no tokenizer for ffncc's texts; give lists of token ids")
-    batch = batch_of(model, shipped_texts(interface.takes_pairs) if sample is None else sample, name="sample")
+    batch = batch_of(model, _shipped_for(interface) if sample is None else sample, name="sample")
     distinct = list(
         {batch.ids[rows].tobytes(): rows for rows in batch.rows() if rows.stop > rows.start}.values()
     )

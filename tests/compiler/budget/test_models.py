@@ -10,6 +10,7 @@ from scipy.stats import entropy
 import ffncc
 from ffncc.compiler.budget.sample import shipped_texts
 from ffncc.runtime.model_report import ModelReport
+from ffncc.support.batch import Batch
 from tests import tiny_checkpoints as tiny
 
 
@@ -100,3 +101,11 @@ def test_a_limit_that_cannot_be_met_as_given_is_refused(classifier, options, mes
 def test_a_block_takes_no_limit_on_answers(classifier):
     with pytest.raises(ffncc.InputError, match="quality is for a whole model"):
         ffncc.compile(ffncc.load(classifier, layer=0), backend="numpy", quality="high")
+
+
+def test_generation_has_the_logits_that_the_kl_was_measured_on(tmp_path):
+    model = ffncc.load_model(tiny.write_checkpoint(tmp_path, "llama", "language model"))
+    f, [ids] = ffncc.compile(model, quality="fast"), tiny.random_ids([tiny.MAX_LENGTH])
+    cache = f.kernel.new_cache()
+    stepped = np.concatenate([f.kernel.next_logits(Batch.of([[each]]), [cache]) for each in ids])
+    assert f.report.eight_bit_share and np.array_equal(stepped, f(ids))
