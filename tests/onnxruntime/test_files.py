@@ -181,11 +181,10 @@ def test_code_that_could_not_be_run_checks_itself(source, tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-def test_the_operators_compile_for_every_target(machine, tmp_path):
+def test_the_operators_compile_for_each_architecture(machine, tmp_path):
     if machine != platform.machine() and not shutil.which(f"{machine}-linux-gnu-gcc"):
         pytest.skip("needs a cross compiler")
-    targets = tuple(target for target in TARGETS.values() if target.machine == machine)
-    assert b"RegisterCustomOps" in library._operators(targets, tmp_path)
+    assert b"RegisterCustomOps" in library._operators(machine, tmp_path)
 
 
 def test_text_is_a_sample_with_the_tokenizer_beside_the_model(source, tmp_path, capsys):
