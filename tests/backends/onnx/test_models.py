@@ -112,4 +112,4 @@ def test_a_quality_rounds_an_exports_large_matmuls_and_holds_in_onnx_runtime(tmp
     ids, types = tiny.reference_tokens(tmp_path, ["a b c d e f g h h g f e", "b a d c a b e d f a c e"])
     [y] = ort.InferenceSession(path).run(None, feeds(ids, types, True))
     for found, exact in zip(y, tiny.reference_answers(tmp_path, ids, types), strict=True):
-        assert 0.999 < found @ exact / np.linalg.norm(found) / np.linalg.norm(exact)
+        assert found @ exact / np.linalg.norm(found) / np.linalg.norm(exact) > 0.999
