@@ -56,7 +56,7 @@ _MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
 # one that has every token.
 _PER_TEXT_LOAD = 0.2
 # Variances, roughly. Only their ratios matter, since each kind's effect is measured.
-_TABLES = {"int16": 1e-8, "int8u": 5e-5}
+_TABLES = {"int16": 1e-8, "int8u": 3e-5}
 # A narrower table saves only memory. All of a model's float32 bytes count as this share of its time.
 _MEMORY_SHARE = 0.5
 
@@ -191,7 +191,8 @@ class PlannableModel:
             return dataclasses.replace(step, precision=chosen.form)
         assert isinstance(step, Lookup)
         if (key := (step.table, chosen.form)) not in self._tables:
-            self._tables[key] = step.table.rounded(chosen.form)
+            # No product sums a table's integers, so they may use their whole range, as an input's do.
+            self._tables[key] = step.table.rounded(chosen.form, chosen.form.encode)
         return dataclasses.replace(step, table=self._tables[key])
 
     def _study(self, calibration: Sequence[Batch]) -> dict[Graph, Narrowing]:
@@ -207,7 +208,7 @@ class PlannableModel:
                 show(len(model.graphs) + done, graph.name)
                 layers, steps = zip(*(call for call in calls if call[1].graph is graph), strict=True)
                 per_text = model.types[steps[0].outputs[0]].per_text
-                tokens = None if per_text or model.interface.task == "language model" else ENCODER_TOKENS
+                tokens = None if model.interface.task == "language model" else ENCODER_TOKENS
                 if model.interface.task == "language model" and steps[0] is model.steps[-1]:
                     tokens = 1  # Generation runs the output layer only on each prompt's last token.
                 rows = [np.concatenate(columns) for columns in zip(*inputs.pop(graph), strict=True)]
@@ -238,7 +239,7 @@ class PlannableModel:
                 2 * min(USUAL_KEYS, self.model.interface.max_length) * self.model.types[step.inputs[0]].width
             )
             self.exact_time += time
-            return attention_alternatives(self.abilities, time)
+            return attention_alternatives(self.abilities, time, self.model.interface.task == "language model")
         if isinstance(step, Lookup) and step.by == "id" and self.abilities.precisions:
             bit = _MEMORY_SHARE * self.exact_time * step.table.values.size / self.model.parameters / 32
             held, bits = step.table.number.bits, {name: Format(name).number.bits for name in _TABLES}

@@ -28,12 +28,14 @@ Taken = TypeVar("Taken", contravariant=True)  # a `Piece`
 # Other inputs hold worse answers than the steering ones, and more so the fewer those are. By their count,
 # a plan must pass on them with this margin.
 _MARGINS = {8: 2.0, 100: 1.1}
+# A mean over tokens varies far less, but is too low on those that the roundings were fitted to.
+_MEAN_MARGIN, _FITTED_MEAN_MARGIN = 1.02, 1.2
 _OUTLIER = 1.3  # times the limit, which the worst of them may be where the check allows for that
 _AIM = 0.96  # of what the margin leaves
 _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
 # After a failed check, each next plan has this share of the failed one's variance. Then comes float32.
-_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.75, 0.4)
+_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.8, 0.5)
 _SPLITS = 4  # of the layers, to measure their gains
 _POWER = 3  # A mean of such powers follows the worst answers, with less of their luck.
 _MEAN_SHARE = 0.3  # of the steering inputs, which show a mean over tokens well enough to compare layers
@@ -89,8 +91,10 @@ class _Search(Generic[Piece, Built]):
     def __init__(self, model: Plannable[Piece, Built], sample: Split[Piece], limit: AnswerLimit) -> None:
         self.model, self.sample, self.limit = model, sample, limit
         self.steering = sample.steering or sample.calibration
-        count = math.inf if limit.is_mean else sample.counts[1] or sample.counts[0]
-        self.margin = float(np.interp(math.log(count), np.log(list(_MARGINS)), list(_MARGINS.values())))
+        count = math.log(sample.counts[1] or sample.counts[0])
+        self.margin = float(np.interp(count, np.log(list(_MARGINS)), list(_MARGINS.values())))
+        if limit.is_mean:
+            self.margin = _MEAN_MARGIN if sample.steering else _FITTED_MEAN_MARGIN
         # If the check would let a rare input be past the limit, one such does not decide the plan either.
         self._allows_outliers = (
             not limit.is_mean and Promise(limit, limit.value, 1, sample.counts[2], 0, 1, "").holds
