@@ -1,6 +1,7 @@
 """Graphs as the CUDA backend gets them."""
 
 import json
+from types import SimpleNamespace
 
 from ffncc.backend import GpuCode
 from ffncc.ir import Format, Precision
@@ -48,7 +49,7 @@ class LazySources(dict):
 
 
 def kernel_for(graph, gpu, generate=generate, ours=True):
-    """`graph` has been lowered. With `ours`, no matmul goes to cuBLASLt."""
+    """`graph` has been lowered. With `ours`, no matmul goes to cuBLASLt; without, the defaults hold."""
     kernel = CudaKernel(graph, gpu, GpuCode(LazySources(graph, generate)))
     for program in (kernel, *kernel.narrow.values()) if ours else ():
         use_our_tiles(program.schedules)
@@ -61,9 +62,9 @@ def use_our_tiles(schedules):
 
 
 def default_call(plan, tokens, dtype, ours=True):
-    """On an H100."""
+    gpu = SimpleNamespace(name="Large", shared_limit=227 << 10, processors=132)
     names = [variant.name for variant in Variant.every(plan, 1 << 20)]
-    schedules = Schedules(plan, [tokens], names, 227 << 10, 132)
+    schedules = Schedules(plan, [tokens], names, gpu)
     if ours:
         use_our_tiles(schedules)
     weights = {each: 0 for step in plan.steps for each in pointers(step) if not isinstance(each, Buffer)}

@@ -1,4 +1,4 @@
-"""cuBLASLt with our epilogue after it: the default for each matmul until ours is measured to win."""
+"""cuBLASLt with our epilogue after it: the default for each matmul where ours is not measured to win."""
 
 import itertools
 
@@ -15,12 +15,19 @@ from tests.backends.cuda.test_graphs import between_attention_calls, errors_of, 
 from tests.blocks import DENSE_FORMS, Parts, make_graph
 
 
+@pytest.fixture
+def gpu(gpu, monkeypatch):
+    """A real one may have defaults of its own, which would leave cuBLASLt out."""
+    monkeypatch.setattr(gpu, "name", "Unmeasured")
+    return gpu
+
+
 def tiles_of(kernel, tokens):
     return [value for knob, value in kernel.schedule(tokens).items() if knob.startswith("tile")]
 
 
 @pytest.mark.parametrize("form", ["bare", "bert", "parallel", "layer_scale", "sandwich", "qwen2_moe"])
-def test_the_default_has_float32_accuracy(gpu, form):
+def test_it_has_float32_accuracy(gpu, form):
     graph = make_graph(form, *((37, 301) if form in DENSE_FORMS else (21, 18)))
     assert error_of(kernel_for(lowered(graph), gpu, ours=False), graph, 7) < 5e-6
 
@@ -42,10 +49,21 @@ def test_unmeasured_every_dense_matmul_is_the_librarys(emulator, installed, prec
     assert f.report.schedule["matmuls"] == "cuBLASLt, cuBLASLt"
 
 
-def test_16_bit_weights_are_widened_for_it_where_there_are_tokens_enough_to_pay(gpu):
+@pytest.mark.parametrize(
+    ("name", "in_float32", "in_16_bits"),
+    [("NVIDIA H100 80GB HBM3", 8192, 64), ("NVIDIA H20", 256, 0), ("NVIDIA GeForce RTX 4090", 256, 0)],
+)
+def test_our_tiles_are_the_default_where_they_were_measured_to_win(emulated, name, in_float32, in_16_bits):
+    emulated.name = name
+    kernel = kernel_for(lowered(make_graph("llama", dtype=np.float16)), emulated, ours=False)
+    for program, most in ((kernel, in_float32), (kernel.narrow["float16"], in_16_bits)):
+        for tokens in program.token_ranges:
+            assert tiles_of(program, tokens) == [ESTIMATED_TILE if tokens <= most else LIBRARY] * 2
+
+
+def test_16_bit_weights_are_widened_for_it(gpu):
     graph = make_graph("llama", 21, 18, dtype=np.float16)
     kernel = kernel_for(lowered(graph), gpu, ours=False)
-    assert tiles_of(kernel, 256) == [ESTIMATED_TILE] * 2 and tiles_of(kernel, 257) == [LIBRARY] * 2
     force(kernel, 3, LIBRARY)
     assert error_of(kernel, graph, 3) < 5e-6
 

@@ -44,7 +44,7 @@ class Program:
         """`calls` are those that a block's programs keep ready, and that a new schedule outdates."""
         self.plan, self.gpu, self.weights, self._calls = plan, gpu, weights, calls
         self._sources, self._cubins = code.sources, code.cubins if code.arch == gpu.arch else {}
-        self.schedules = Schedules(plan, self.token_ranges, code.sources, gpu.shared_limit, gpu.processors)
+        self.schedules = Schedules(plan, self.token_ranges, code.sources, gpu)
         self._captured: list[object] = []  # tensors that CUDA graphs use
         self._functions: dict[Variant, Any] = {}
 

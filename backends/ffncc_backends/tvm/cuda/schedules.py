@@ -1,12 +1,14 @@
 """For each range of token counts, who does each matmul of a plan: cuBLASLt, or which of our tiles."""
 
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from ffncc.backend import Schedule
 from ffncc_backends.tvm.cuda import tiles
 from ffncc_backends.tvm.cuda.call import Tiling
+from ffncc_backends.tvm.cuda.driver import Gpu
 from ffncc_backends.tvm.cuda.launch import Variant
-from ffncc_backends.tvm.cuda.plan import Plan
+from ffncc_backends.tvm.cuda.plan import Plan, Product
 
 # Tiles that stand for cuBLASLt, and for the estimate's pick. As neighbours, they are the tuner's first duel.
 LIBRARY, ESTIMATED_TILE = -2, -1
@@ -14,33 +16,38 @@ ESTIMATED_SPLITS = 0  # whichever number the estimate prefers for the very count
 # cuBLASLt takes no 16-bit weights with float32 tokens, so each call widens them for it. That moves five
 # times the bytes that our kernels read, which up to about here takes as long as the product itself.
 _WIDENING_DOMINATES = 256
+# Measured on an H100: our tiles beat cuBLASLt at float32 accuracy at any count, and in 16 bits up to this one.
+# The other names are the same chip. An H20 is sm_90 too, but its tensor cores are far slower.
+_MEASURED_GPUS, _FASTER_IN_16_BITS = re.compile("H100|H200|H800"), 64
+
+
+def _beats_cublas(step: Product, tokens: int, gpu: Gpu) -> bool:
+    """Says whether our tiles are the better choice before any tuning."""
+    if _MEASURED_GPUS.search(gpu.name):
+        return step.is_split or tokens <= _FASTER_IN_16_BITS
+    return step.is_widened and tokens <= _WIDENING_DOMINATES
 
 
 class Schedules:
     """A schedule has `tile_N` and `splits_N` for the product that is step N of the plan."""
 
-    def __init__(
-        self, plan: Plan, ranges: Sequence[int], kernels: Container[str], shared_limit: int, processors: int
-    ) -> None:
+    def __init__(self, plan: Plan, ranges: Sequence[int], kernels: Container[str], gpu: Gpu) -> None:
         """`kernels` are the names of those that have a source. They may lack the larger tiles."""
-        self._plan, self._ranges, self._processors = plan, ranges, processors
+        self._plan, self._ranges, self._processors = plan, ranges, gpu.processors
         self._tiles = {
             place: {
                 number: tile
-                for number, tile in tiles.candidates(step, shared_limit).items()
+                for number, tile in tiles.candidates(step, gpu.shared_limit).items()
                 if Variant.of(plan, place, tile).name in kernels
             }
             for place, step in plan.products.items()
         }
-        self.chosen = {tokens: self._unmeasured(tokens) for tokens in ranges}
-
-    def _unmeasured(self, tokens: int) -> dict[str, int]:
-        schedule = {}
-        for place, step in self._plan.products.items():
-            is_ours = place not in self._plan.library or (step.is_widened and tokens <= _WIDENING_DOMINATES)
-            schedule[f"tile_{place}"] = ESTIMATED_TILE if is_ours else LIBRARY
-            schedule[f"splits_{place}"] = ESTIMATED_SPLITS
-        return schedule
+        self.chosen: dict[int, dict[str, int]] = {tokens: {} for tokens in ranges}
+        for tokens, schedule in self.chosen.items():
+            for place, step in plan.products.items():
+                is_ours = place not in plan.library or _beats_cublas(step, tokens, gpu)
+                schedule[f"tile_{place}"] = ESTIMATED_TILE if is_ours else LIBRARY
+                schedule[f"splits_{place}"] = ESTIMATED_SPLITS
 
     def range_of(self, tokens: int) -> int:
         return next((most for most in self._ranges if tokens <= most), self._ranges[-1])
