@@ -93,9 +93,6 @@ class ShardedBlock:
         self.reports.append(compiled.report)
         return compiled
 
-    def _compute(self, part: Shard[Function], rows: list[Array], chosen: Array | None = None) -> Array:
-        return finish(part, self._sum(contribution(part, rows[0], chosen)), *rows)
-
     def _sum(self, term: Array) -> Array:
         tensor = torch.from_numpy(term).to("cuda" if self._on_gpu else "cpu")
         limit = dist.AllreduceOptions()
@@ -107,9 +104,9 @@ class ShardedBlock:
         return tensor.numpy(force=True)
 
     def _check(self, part: Shard[Graph], inputs: Reference, tolerance: float) -> float:
-        """Each part has passed alone. This is the whole against float64, which no one rank could compute."""
-        y = self._agreed(self._part, list(inputs.rows))
-        result = _JointReference(inputs, part, self._agreed).measure(y, tolerance)
+        """Checks the whole block against float64, which takes all the ranks. Each part has passed alone."""
+        y = self._run_together(self._part, list(inputs.rows))
+        result = _JointReference(inputs, part, self._run_together).measure(y, tolerance)
         if not result.ok:
             raise AccuracyError(
                 f"{inputs.graph.name}: over {self.ranks} ranks the error is {result.error:.2e} on "
@@ -117,9 +114,9 @@ class ShardedBlock:
             )
         return result.error
 
-    def _agreed(self, part: Shard[Function], rows: list[Array], chosen: Array | None = None) -> Array:
-        """Rank 0's result. The check branches on it, and every rank must make the same sums."""
-        y = self._compute(part, rows, chosen)
+    def _run_together(self, part: Shard[Function], rows: list[Array], chosen: Array | None = None) -> Array:
+        """Returns rank 0's result. The check branches on it, and every rank must make the same sums."""
+        y = finish(part, self._sum(contribution(part, rows[0], chosen)), *rows)
         return self._sum(y if self.rank == 0 else np.zeros_like(y))
 
 
@@ -155,7 +152,7 @@ class _JointReference(Reference):
 
     def _float32_outputs(self, token: int) -> Array:
         def rounded(graph: Graph) -> Function:
-            """Each row gets another of the piece's roundings."""
+            """Returns a function that gives each row another of the graph's simulated float32 roundings."""
 
             def run(*rows: Array) -> Array:
                 piece = Reference(graph, *rows)
@@ -169,8 +166,8 @@ class _JointReference(Reference):
 
 
 def _signatures(rows: Array) -> Array:
-    """One number for each token. It travels with the all-reduce, and shows whether the inputs agree."""
-    return rows @ _direction(rows.shape[-1])
+    """Returns a number for each token, which travels with the all-reduce to show whether inputs agree."""
+    return np.asarray(rows @ _direction(rows.shape[-1]))
 
 
 @cache
@@ -195,7 +192,7 @@ def _world(timeout: timedelta) -> dist.ProcessGroup:
 def _open(
     source: Source | Graph, layer: int | None, stack: str | None, revision: str | None
 ) -> tuple[Graph, Read]:
-    """The block, and a way to read a part of a weight. Of a spec or a checkpoint, nothing else is read."""
+    """Returns the block, and a reader of parts of weights. Of a spec or checkpoint, nothing else is read."""
     if isinstance(source, Graph):
         return source, cut
     if source_kind(source) == "onnx":

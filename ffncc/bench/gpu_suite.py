@@ -1,4 +1,4 @@
-"""Writes a first hour on a GPU as one small folder, for a machine that has PyTorch and no TVM or network."""
+"""Writes the GPU suite as one small folder, for a machine that has PyTorch and no TVM or network."""
 
 import argparse
 import shlex
@@ -9,7 +9,9 @@ from pathlib import Path
 import ffncc
 from ffncc.bench.gpu import shape, shipped
 from ffncc.bench.suite import shape_spec
-from ffncc.emit import PROGRAM, program, saved_unbuilt, write_folder
+from ffncc.emit.archive import source_archive
+from ffncc.emit.files import PROGRAM, write_folder
+from ffncc.emit.writing import saved_unbuilt
 from ffncc.ir import Graph
 from ffncc.ir.record import to_record
 from ffncc.support.errors import Error
@@ -42,15 +44,16 @@ def write(folder: Path, shapes: Sequence[str], arch: str | None) -> None:
 
     def graphs() -> Iterator[Graph]:
         for rank, (name, spec) in enumerate((CHECKS | raced).items()):
-            described = shape.Shape(rank, name, name in raced, to_record(ffncc.load(spec)))
+            described = shape.SuiteBlock(rank, name, name in raced, to_record(ffncc.load(spec)))
             contents[f"{name}/{shape.FILE}"] = described.to_bytes()
             print(f"writing {name}", flush=True)
             yield described.graph()
-        for dtype in checks.MODEL_DTYPES:
+        for dtype in shape.MODEL_DTYPES:
             yield from (site.graph for [site] in discover(checks.small_model(dtype), False)[0])
 
-    contents[PROGRAM] = program(shipped.archive_files(graphs(), options), {shipped.NAME: shipped.__name__})
-    write_folder(folder, contents, {".json": shape.SIGNATURE})
+    sources = shipped.archive_files(graphs(), options)
+    contents[PROGRAM] = source_archive(sources, {shipped.NAME: shipped.__name__})
+    write_folder(folder, contents)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,1 +1,1 @@
-"""A first hour on a GPU: the program that an emitted folder carries, which checks, tunes and races."""
+"""The GPU suite: the program that an emitted folder carries, which checks, tunes and races its blocks."""

@@ -1,4 +1,4 @@
-"""One block on a GPU: checked in every schedule, tuned, and raced against PyTorch."""
+"""Checks one block on a GPU in every schedule, tunes it, and races it against PyTorch."""
 
 import dataclasses
 import math
@@ -20,10 +20,9 @@ from ffncc.bench.race import Contender, WarmContender, race_cell
 from ffncc.bench.results import Verdict
 from ffncc.compiler.check import Reference
 from ffncc.compiler.narrow import narrow_probes
-from ffncc.emit import Emitted
+from ffncc.emit.reading import EmittedFolder
 from ffncc.ir import Array, Route
 from ffncc.runtime.compiled import Compiled
-from ffncc.runtime.narrow import NarrowProbes
 from ffncc.support.errors import AccuracyError
 from ffncc.support.units import format_seconds
 from ffncc.tuning import tune
@@ -42,15 +41,15 @@ Run = Callable[..., Sequence[Array]]
 
 
 class GpuBlock:
-    """Its tensors, and PyTorch's weights, have the 16-bit dtype of its products if they have one."""
+    """A compiled block with its reference. Tensors and PyTorch's weights have its matmuls' `dtype`."""
 
     def __init__(self, folder: Path) -> None:
         self.compiled: Compiled
         if (folder / shape.FILE).exists():
-            self.graph = shape.Shape.read(folder).graph()
+            self.graph = shape.SuiteBlock.read(folder).graph()
             self.compiled = ffncc.compile(self.graph, target="cuda", backend=shipped.NAME)
         else:
-            emitted = Emitted(folder)
+            emitted = EmittedFolder(folder)
             self.compiled, self.graph = emitted.compile(), emitted.exact
         kernel, report = self.compiled.kernel, self.compiled.report
         assert isinstance(kernel, NarrowKernel) and isinstance(kernel, Tunable)
@@ -64,22 +63,20 @@ class GpuBlock:
         # PyTorch holds these exactly, so every contender has the reference's very inputs.
         rows = (rng.standard_normal((_DISTINCT_TOKENS, width)) for width in self.graph.ports.inputs.values())
         self.reference = Reference(self.graph, *(each.astype(self.dtype).astype(np.float32) for each in rows))
-        self._probes: dict[str, NarrowProbes] = {
-            dtype: narrow_probes(self.reference, dtype) for dtype in kernel.narrow
-        }
+        self._probes = {dtype: narrow_probes(self.reference, dtype) for dtype in kernel.narrow}
 
     def tensors(self, tokens: int) -> list[Tensor]:
         rows = self.reference.inputs(np.arange(tokens) % _DISTINCT_TOKENS)
         return [torch.from_numpy(each).to(timing.DEVICE, getattr(torch, self.dtype)) for each in rows]
 
     def require_right(self, y: Tensor, how: str) -> Tensor:
-        """`y` is the result for `tensors`."""
+        """Raises unless `y` is the right result for `tensors`."""
         if not (verdict := self._judge_tensor(y)).ok:
             raise AccuracyError(f"{self.name}: has an error of {verdict.error:.2e} with {how}")
         return y
 
     def check_every_candidate(self) -> str:
-        """Each value of each knob, in each of its programs."""
+        """Checks each value of each knob, in each of the block's programs."""
         worst = dict.fromkeys(self.programs, 0.0)
         for dtype, program in self.programs.items():
             for tokens in CHECKED_COUNTS:
@@ -89,9 +86,8 @@ class GpuBlock:
                     program.set_schedule(tokens, schedule)
                     error, is_right, _ = self._judge(dtype, program, tokens)
                     if not is_right:
-                        raise AccuracyError(
-                            f"{dtype} has an error of {error:.2e} on {tokens} tokens with {schedule}"
-                        )
+                        where = f"on {tokens} tokens with {schedule}"
+                        raise AccuracyError(f"{dtype} has an error of {error:.2e} {where}")
                     worst[dtype] = max(worst[dtype], error)
                 program.set_schedule(tokens, first)
         if self.is_refused:
@@ -100,15 +96,10 @@ class GpuBlock:
         return f"the worst schedule's error is {errors}, on {self.compiled.report.schedule['device']}"
 
     def race(self, tokens: int, tune_seconds: float, mode: str, rounds: int) -> dict[str, Any]:
-        """A line for the reader, and the cell if there is one."""
+        """Tunes and races at one count. Returns a line for the reader, and the cell if there is one."""
         program = self.programs.get(self.dtype, self.programs["float32"])
-        tuning = tune(
-            program,
-            tune_seconds,
-            lambda count: bool(self._judge(self.dtype, program, count).ok),
-            tokens=tokens,
-            label=self.name,
-        )
+        judge = partial(self._judge, self.dtype, program)
+        tuning = tune(program, tune_seconds, lambda n: bool(judge(n).ok), tokens=tokens, label=self.name)
         if wrong := tuning.ranges[0].wrong:
             raise AccuracyError(f"{wrong} of the tuner's candidates were wrong")
         if any(isinstance(node, Route) for node in self.graph.nodes):

@@ -1,14 +1,13 @@
-"""What no emulator can show: real tensors, streams and graphs, a saved file, and `accelerate`.
-
-Each check raises if it fails, and otherwise says what it saw.
-"""
+"""The GPU suite's steps. Each raises if it fails, and otherwise says what it saw."""
 
 import copy
+import functools
 import math
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,23 +19,29 @@ from ffncc.bench.gpu.block import GpuBlock
 from ffncc.support.errors import AccuracyError
 
 MODEL_WIDTHS = (64, 192)
-MODEL_DTYPES = (torch.float32, torch.bfloat16)
 _TOKENS = 37
 _STREAMS = 4
 _DELAY_CLOCKS = 50_000_000  # tens of milliseconds: ample for work on a wrong stream to get ahead
 _HOST_CALLS, _HOST_ROUNDS = 100, 15  # so few calls that the driver's queue never fills
 
+_block = functools.lru_cache(1)(GpuBlock)  # A block's steps follow each other.
 
-def dlpack(block: GpuBlock) -> str:
-    """Tensors that came through DLPack, at any offset, give the bits of a plain one."""
-    inputs = block.tensors(_TOKENS)
+
+def numbers(folder: Path) -> str:
+    return _block(folder).check_every_candidate()
+
+
+def race(folder: Path, tokens: int, tune_seconds: float, mode: str, rounds: int) -> dict[str, Any]:
+    return _block(folder).race(tokens, tune_seconds, mode, rounds)
+
+
+def dlpack(folder: Path) -> str:
+    """Checks that tensors from DLPack or CuPy, and unaligned ones, give the bits of a plain one."""
+    inputs = (block := _block(folder)).tensors(_TOKENS)
     expected = block.require_right(block.compiled(*inputs), "PyTorch tensors")
     shifted = [torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x) for x in inputs]
-    for kind, others in {
-        "a tensor from DLPack": map(from_dlpack, inputs),
-        "an unaligned one": shifted,
-    }.items():
-        _require_equal(block.compiled(*others), expected, kind)
+    _require_equal(block.compiled(*map(from_dlpack, inputs)), expected, "a tensor from DLPack")
+    _require_equal(block.compiled(*shifted), expected, "an unaligned tensor")
     try:
         import cupy
     except ImportError:
@@ -48,9 +53,9 @@ def dlpack(block: GpuBlock) -> str:
     return "PyTorch and CuPy tensors pass"
 
 
-def streams(block: GpuBlock) -> str:
-    """Each input is written late, on a stream of its own, by a thread that has never used CUDA."""
-    inputs = block.tensors(_TOKENS)
+def streams(folder: Path) -> str:
+    """Checks calls whose input is written late, on its own stream, by a thread that has never used CUDA."""
+    inputs = (block := _block(folder)).tensors(_TOKENS)
     blanks = [[torch.zeros_like(x) for x in inputs] for _ in range(_STREAMS)]
     torch.cuda.synchronize()
 
@@ -68,8 +73,8 @@ def streams(block: GpuBlock) -> str:
     return f"{_STREAMS} streams and threads at once"
 
 
-def graphs(block: GpuBlock) -> str:
-    inputs = block.tensors(_TOKENS)
+def graphs(folder: Path) -> str:
+    inputs = (block := _block(folder)).tensors(_TOKENS)
     held = [torch.zeros_like(x) for x in inputs]
     replay, output = timing.capture(lambda: block.compiled(*held))
     for place, x in zip(held, inputs, strict=True):
@@ -81,8 +86,8 @@ def graphs(block: GpuBlock) -> str:
     return "two replays on new inputs"
 
 
-def host_time(block: GpuBlock) -> str:
-    inputs, times = block.tensors(1), []
+def host_time(folder: Path) -> str:
+    inputs, times = (block := _block(folder)).tensors(1), []
     for _ in range(_HOST_ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -111,10 +116,11 @@ class _Gated(nn.Module):
         return y
 
 
-def small_model(dtype: torch.dtype) -> nn.Module:
-    """Its weights come from PyTorch's seeded generator."""
+def small_model(dtype: str) -> nn.Module:
+    """Makes a model of two blocks and a head, with seeded weights."""
     torch.manual_seed(0)
-    return _Model(*MODEL_WIDTHS).to(dtype).eval()
+    model: nn.Module = _Model(*MODEL_WIDTHS).to(getattr(torch, dtype))
+    return model.eval()
 
 
 class _Model(nn.Module):
@@ -130,10 +136,10 @@ class _Model(nn.Module):
         return y
 
 
-def accelerate(dtype: torch.dtype, tune_seconds: float) -> str:
+def accelerate(dtype: str, tune_seconds: float) -> str:
     original = small_model(dtype).to(timing.DEVICE)
     model = ffncc.accelerate(copy.deepcopy(original), backend=shipped.NAME, tune=tune_seconds)
-    x = torch.randn(2, _TOKENS, MODEL_WIDTHS[0]).to(timing.DEVICE, dtype)
+    x = torch.randn(2, _TOKENS, MODEL_WIDTHS[0]).to(timing.DEVICE, getattr(torch, dtype))
     with torch.no_grad():
         exact = copy.deepcopy(original).double()(x.double())
         ours, theirs = (float((each(x) - exact).norm() / exact.norm()) for each in (model, original))

@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ffncc.bench.gpu.steps import Outcome, Settings, Step, list_steps, perform
+from ffncc.bench.gpu.steps import Outcome, Steps, list_steps, perform
 from ffncc.bench.results import Cell, RaceResults, Timings, Verdict
 from ffncc.bench.worker import Worker
 from ffncc.support.errors import Error, InputError, reason
@@ -28,8 +28,8 @@ STEP_SECONDS = 8 * 60
 _FAILED, _BAD_REQUEST, _UNFINISHED = 1, 2, 3
 
 
-class Journal:
-    """The outcome of each step so far, by its name."""
+class ResultsFile:
+    """The outcome of each step so far, by its name, which is written after every step."""
 
     def __init__(self, path: Path, cells: Path | None) -> None:
         self.path, self._cells = path, cells
@@ -45,8 +45,8 @@ class Journal:
                 ) from error
         self.write()  # A file that cannot be written should stop the run before its first step.
 
-    def status(self, step: Step) -> str | None:
-        return self.outcomes[step.name]["status"] if step.name in self.outcomes else None
+    def status(self, step: str) -> str | None:
+        return self.outcomes.get(step, {}).get("status")
 
     @property
     def cells(self) -> list[dict[str, Any]]:
@@ -58,12 +58,12 @@ class Journal:
             write_json(self._cells, self.cells)
 
 
-def _work(steps: Sequence[Step], journal: Journal, settings: Settings, seconds: float) -> None:
-    """A fault on a GPU spoils its process for good, so steps run in another, until one fails."""
+def _work(steps: Steps, results: ResultsFile, seconds: float) -> None:
+    """Runs steps in a worker, which is replaced after a failure: a fault on a GPU spoils its process."""
     end = time.monotonic() + seconds
     with ExitStack() as held:
         worker = None
-        for step in steps:
+        for number, (step, arguments) in enumerate(steps.items()):
             start = time.monotonic()
             if (limit := min(STEP_SECONDS, end - start)) <= 0:
                 return
@@ -71,38 +71,31 @@ def _work(steps: Sequence[Step], journal: Journal, settings: Settings, seconds: 
             alarm = threading.Timer(limit, worker.kill)
             alarm.start()
             try:
-                outcome = worker.evaluate(perform, step, settings)
+                outcome = worker.evaluate(perform, *arguments)
             except Error as error:
                 is_late = time.monotonic() - start >= limit
-                if is_late and limit < STEP_SECONDS and step is not steps[0]:
+                if is_late and limit < STEP_SECONDS and number > 0:
                     return  # The next run gives it more time.
-                outcome = {
-                    "status": "failed",
-                    "detail": f"stopped after {limit:.0f} s" if is_late else str(error),
-                }
+                detail = f"stopped after {limit:.0f} s" if is_late else str(error)
+                outcome = {"status": "failed", "detail": detail}
             finally:
                 alarm.cancel()
-            journal.outcomes[step.name] = outcome | {"seconds": round(time.monotonic() - start, 1)}
-            journal.write()
-            lines = f"{outcome['status']} {step.name}: {outcome['detail']}".splitlines()
+            results.outcomes[step] = outcome | {"seconds": round(time.monotonic() - start, 1)}
+            results.write()
+            lines = f"{outcome['status']} {step}: {outcome['detail']}".splitlines()
             print(*map(printable, lines), sep="\n", flush=True)
             if outcome["status"] == "failed":
                 held.close()
                 worker = None
 
 
-def _number(stored: float | None) -> float:
-    return math.nan if stored is None else stored
-
-
 def _print_tables(cells: Sequence[dict[str, Any]]) -> None:
+    def timings(entry: dict[str, Any]) -> Timings:
+        error = math.nan if entry["error"] is None else entry["error"]
+        return Timings([[each] for each in entry["round_seconds"]], Verdict(error), entry)
+
     def restored(cell: dict[str, Any]) -> Cell:
-        entries = {
-            name: Timings(
-                [[each] for each in entry["round_seconds"]], Verdict(_number(entry["error"])), entry
-            )
-            for name, entry in cell["entries"].items()
-        }
+        entries = {name: timings(entry) for name, entry in cell["entries"].items()}
         return Cell(cell["block"], cell["tokens"], cell["roles"], entries, cell["failures"])
 
     for dtype in dict.fromkeys(cell["dtype"] for cell in cells):
@@ -123,9 +116,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__)
     here = Path(sys.argv[0]).resolve().parent
-    parser.add_argument(
-        "folders", nargs="*", type=Path, default=[here], help="default: this program's folder"
-    )
+    parser.add_argument("folders", nargs="*", type=Path, default=[here], help="default: this program's")
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS)
     parser.add_argument("--tune", type=duration, default=10, help="seconds for each cell")
     parser.add_argument("--rounds", type=positive, default=31, help="timings of each contender in a cell")
@@ -133,9 +124,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--compile-mode", choices=modes, default=modes[0], help="default compiles sooner")
     parser.add_argument("--check-only", action="store_true")
     parser.add_argument("--minutes", type=duration, default=math.inf, help="stop after so long")
-    parser.add_argument(
-        "--results", type=Path, help="the file to write, and resume from; default: results.json"
-    )
+    parser.add_argument("--results", type=Path, help="where to write and resume; default: results.json")
     parser.add_argument("--retry", action="store_true", help="do failed steps again")
     parser.add_argument("--json", type=Path, help="a file for the cells alone, rewritten after each one")
     return parser.parse_args(arguments)
@@ -143,21 +132,22 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def _run(request: argparse.Namespace) -> int:
     folders = [folder.resolve() for folder in request.folders]
-    steps = list_steps(folders, () if request.check_only else request.tokens)
+    tokens = () if request.check_only else request.tokens
+    steps = list_steps(folders, tokens, request.tune, request.compile_mode, request.rounds)
     # Builds and tuning records stay with the blocks, and the usual place takes a package to find.
     os.environ.setdefault("FFNCC_CACHE_DIR", str(folders[0] / "cache"))
-    journal = Journal(request.results or folders[0] / "results.json", request.json)
+    results = ResultsFile(request.results or folders[0] / "results.json", request.json)
     wanted = (None, "failed") if request.retry else (None,)
-    settings = Settings(request.tune, request.rounds, request.compile_mode)
-    _work([step for step in steps if journal.status(step) in wanted], journal, settings, 60 * request.minutes)
+    to_do = {step: arguments for step, arguments in steps.items() if results.status(step) in wanted}
+    _work(to_do, results, 60 * request.minutes)
 
-    _print_tables(journal.cells)
-    statuses = list(map(journal.status, steps))
+    _print_tables(results.cells)
+    statuses = list(map(results.status, steps))
     passed, failed, left = map(statuses.count, ("passed", "failed", None))
     print(f"\n{passed} steps passed, {failed} failed and {left} are still to do")
-    print(printable(f"results are in {journal.path}"))
-    for step in (step for step in steps if journal.status(step) == "failed"):
-        print(printable(f"failed {step.name}: {journal.outcomes[step.name]['detail']}"))
+    print(printable(f"results are in {results.path}"))
+    for step in (step for step in steps if results.status(step) == "failed"):
+        print(printable(f"failed {step}: {results.outcomes[step]['detail']}"))
     return _FAILED if failed else _UNFINISHED if left else 0
 
 

@@ -1,21 +1,22 @@
-"""A block of the suite as it travels: a graph whose weights are drawn where it runs."""
+"""The suite's blocks as files, which leave out the weights to stay small."""
 
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ffncc.emit import drawn_weights, reading_part
+from ffncc.emit.files import reading_part
+from ffncc.emit.migrations import drawn_weights
 from ffncc.ir import Graph
 from ffncc.ir.record import Record, from_record
 
 FILE = "shape.json"
-SIGNATURE = rb'\A\{"rank": '
 SAVED = "saved.ffn"  # a small block beside the shapes' folders, for `load_compiled`
+MODEL_DTYPES = ("float32", "bfloat16")  # of the small model for `accelerate`
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Those of lower `rank` go first. One that is not raced is there to be checked."""
+class SuiteBlock:
+    """A graph whose weights are drawn where it runs. Lower ranks go first, and some are only checked."""
 
     rank: int
     name: str
@@ -23,7 +24,7 @@ class Shape:
     record: Record
 
     @classmethod
-    def read(cls, folder: Path) -> "Shape":
+    def read(cls, folder: Path) -> "SuiteBlock":
         with reading_part(folder / FILE) as path:
             return cls(**json.loads(path.read_bytes()))
 

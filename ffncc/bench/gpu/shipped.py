@@ -17,7 +17,7 @@ _FOLDER = "sources"
 
 
 def archive_files(graphs: Iterable[Graph], options: Options) -> dict[str, str]:
-    """What the program needs to compile these with `options`: the source for each plan that they may get."""
+    """Returns the files that compiling these with `options` needs: the source of each plan they may get."""
     folder = f"{__package__}/{_FOLDER}".replace(".", "/")
     planned = (plan.graph for graph in graphs for plan in plans(graph, options))
     return {

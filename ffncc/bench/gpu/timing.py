@@ -1,4 +1,4 @@
-"""Timing on a GPU, so that no contender pays for Python or for launches."""
+"""Times CUDA graphs, so that no contender pays for Python or for launches."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ _WARM_UP_CALLS = 3
 
 
 def capture(call: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
-    """A CUDA graph's replay, and the tensor that it fills."""
+    """Captures a call as a CUDA graph. Returns its replay, and the tensor that it fills."""
     side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -23,7 +23,7 @@ def capture(call: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch
 
 
 def seconds_from_cold(replay: Callable[[], None]) -> float:
-    """Writing many times the L2 cache empties it, and keeps the GPU busy while the timed work queues up."""
+    """Times a replay after a large write, which empties the L2 cache and hides the time to launch."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     size = 8 * torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     torch.zeros(size, dtype=torch.uint8, device=DEVICE)

@@ -10,12 +10,12 @@ from ffncc.ir.reference import evaluate
 from ffncc.passes import pipeline
 from ffncc.passes.driver import run_passes
 from ffncc.passes.quantize import Rounding
-from ffncc_backends.tvm.cuda.call import Call
 from ffncc_backends.tvm.cuda.codegen import generate
 from ffncc_backends.tvm.cuda.kernel import CudaKernel
-from ffncc_backends.tvm.cuda.launch import Variant
-from ffncc_backends.tvm.cuda.plan import Buffer, Plan, plans_for, pointers, skeleton
+from ffncc_backends.tvm.cuda.launch import KernelSpec
+from ffncc_backends.tvm.cuda.plan import Buffer, LaunchPlan, plans_for, pointers, without_weights
 from ffncc_backends.tvm.cuda.schedules import ESTIMATED_TILE, Schedules
+from ffncc_backends.tvm.cuda.sequence import LaunchSequence
 from tests.blocks import make_inputs, run, worst_error
 
 BFLOAT16 = Precision(Format("bfloat16"), Format("bfloat16"))
@@ -30,7 +30,7 @@ def lowered(graph, precision=None):
 
 
 def plan_of(graph, precision=None):
-    return Plan(skeleton(lowered(graph, precision)))
+    return LaunchPlan(without_weights(lowered(graph, precision)))
 
 
 class LazySources(dict):
@@ -38,7 +38,7 @@ class LazySources(dict):
 
     def __init__(self, graph, generate):
         super().__init__(
-            {variant.name: variant for plan in plans_for(graph) for variant in Variant.every(plan, 1 << 20)}
+            {spec.name: spec for plan in plans_for(graph) for spec in KernelSpec.every(plan, 1 << 20)}
         )
         self.generate, self.record = generate, json.dumps(to_record(graph))
 
@@ -63,12 +63,12 @@ def use_our_tiles(schedules):
 
 def default_call(plan, tokens, dtype, ours=True):
     gpu = SimpleNamespace(name="Large", shared_limit=227 << 10, processors=132)
-    names = [variant.name for variant in Variant.every(plan, 1 << 20)]
+    names = [spec.name for spec in KernelSpec.every(plan, 1 << 20)]
     schedules = Schedules(plan, [tokens], names, gpu)
     if ours:
         use_our_tiles(schedules)
     weights = {each: 0 for step in plan.steps for each in pointers(step) if not isinstance(each, Buffer)}
-    return Call(plan, schedules.tiling(tokens), weights, tokens, [dtype] * len(plan.ports))
+    return LaunchSequence(plan, schedules.tiling(tokens), weights, tokens, [dtype] * len(plan.ports))
 
 
 def error_of(kernel, graph, tokens):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ffncc_backends.tvm.cuda import cublas, driver, nvrtc, tensors
-from ffncc_backends.tvm.cuda.kernel import Program
+from ffncc_backends.tvm.cuda.kernel import CudaProgram
 
 
 def connect(patch, emulator):
@@ -18,7 +18,7 @@ def connect(patch, emulator):
 def install(patch, gpu):
     """Make `gpu` the current one. It gets few ranges, since `compile` runs a batch from each."""
     patch.setattr(driver, "current_gpu", lambda: gpu)
-    patch.setattr(Program, "token_ranges", (8, 32))
+    patch.setattr(CudaProgram, "token_ranges", (8, 32))
 
 
 def adopt_cpu_tensors(patch, emulator, gpu, stream=0):
@@ -34,7 +34,7 @@ def adopt_cpu_tensors(patch, emulator, gpu, stream=0):
         return start
 
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream, raising=False)
-    library = tensors.Torch(torch)
+    library = tensors.TorchLibrary(torch)
     library.address = address
     patch.setattr(gpu, "ordinal", -1)  # what PyTorch calls the CPU
     patch.setattr(tensors, "LIBRARIES", libraries := {torch.Tensor: library})

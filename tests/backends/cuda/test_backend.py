@@ -17,8 +17,8 @@ from ffncc.ir.block import Block, Dense
 from ffncc_backends.tvm.cuda import driver, tiles
 from ffncc_backends.tvm.cuda.codegen import generate
 from ffncc_backends.tvm.cuda.kernel import TOKENS_AT_ONCE
-from ffncc_backends.tvm.cuda.launch import Variant
-from ffncc_backends.tvm.cuda.plan import DTYPES, Plan, skeleton
+from ffncc_backends.tvm.cuda.launch import KernelSpec
+from ffncc_backends.tvm.cuda.plan import DTYPES, LaunchPlan, without_weights
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.graphs import BFLOAT16, default_call, error_of, kernel_for, lowered
 from tests.blocks import DENSE_FORMS, make_graph, make_inputs, run
@@ -41,7 +41,7 @@ def test_a_loose_tolerance_buys_bfloat16(installed):
 
 def test_the_tuning_key_follows_the_code_and_the_device_and_nothing_else(emulator, emulated):
     def key(graph, gpu=emulated, edit=""):
-        return kernel_for(lowered(graph), gpu, lambda variant: generate(variant) + edit).tuning_key
+        return kernel_for(lowered(graph), gpu, lambda spec: generate(spec) + edit).tuning_key
 
     x = ir.Input("x", 8)
     graph = ir.Graph(ir.Activation(x, "relu"))
@@ -106,35 +106,35 @@ def test_calls_from_several_threads_do_not_mix(emulated):
 def test_a_dense_block_takes_at_most_three_launches(form):
     for precision in (None, BFLOAT16):
         for width in (24, 37):
-            plan = Plan(skeleton(lowered(make_graph(form, width), precision)))
+            plan = LaunchPlan(without_weights(lowered(make_graph(form, width), precision)))
             assert all(len(default_call(plan, 5, dtype).launches) <= 3 for dtype in DTYPES)
 
 
 @pytest.mark.parametrize("precision", [None, BFLOAT16], ids=str)
 def test_default_schedules_fill_a_large_gpu_at_any_token_count_within_the_grid_limits(precision):
-    plan = Plan(skeleton(lowered(make_graph("llama", 1024, 4096), precision)))
+    plan = LaunchPlan(without_weights(lowered(make_graph("llama", 1024, 4096), precision)))
     for tokens in (1, 8, 32, 128, 1024, TOKENS_AT_ONCE):
         for launch in default_call(plan, tokens, "float32").launches[1:]:
-            assert np.prod(launch.shape[:3]) >= 0.9 * 132, (tokens, launch.variant.name)
+            assert np.prod(launch.shape[:3]) >= 0.9 * 132, (tokens, launch.spec.name)
             assert max(launch.shape[1:3]) < 65536
 
 
 def test_names_from_a_users_file_never_reach_the_source():
     name = '*/ #include "secret"'
     graph = Block(3, Dense(Weight(name, np.ones((3, 3), np.float32)))).graph(name)
-    for variant in Variant.every(Plan(skeleton(lowered(graph))), 64 << 10):
-        assert "secret" not in generate(variant)
+    for spec in KernelSpec.every(LaunchPlan(without_weights(lowered(graph))), 64 << 10):
+        assert "secret" not in generate(spec)
 
 
 @pytest.mark.parametrize("format", [Format("int8", 8), Format("bfloat16x2")], ids=str)
 def test_other_number_formats_are_refused_by_name(format):
     with pytest.raises(ffncc.UnsupportedError, match=f"no kernels for {format}"):
-        Plan(skeleton(lowered(make_graph("bare"), Precision(format, format))))
+        LaunchPlan(without_weights(lowered(make_graph("bare"), Precision(format, format))))
 
 
 def test_a_rotation_is_refused():
     with pytest.raises(ffncc.UnsupportedError, match="no kernels for guards or rotations"):
-        skeleton(ir.Graph(ir.Rotate(ir.Input("x", 64), 64)))
+        without_weights(ir.Graph(ir.Rotate(ir.Input("x", 64), 64)))
 
 
 def test_too_many_experts_are_refused():
@@ -143,7 +143,7 @@ def test_too_many_experts_are_refused():
     x = ir.Input("x", 1025)
     rows = ir.Dispatch(x, dataclasses.replace(route, logits=x))
     with pytest.raises(ffncc.UnsupportedError, match="up to 1024 experts"):
-        skeleton(ir.Graph(ir.Combine(rows)))
+        without_weights(ir.Graph(ir.Combine(rows)))
 
 
 @pytest.mark.parametrize(

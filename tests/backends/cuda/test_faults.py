@@ -7,7 +7,7 @@ import pytest
 
 import ffncc
 from ffncc import ir
-from ffncc_backends.tvm.cuda.codegen import copies, generate, mma, pipeline
+from ffncc_backends.tvm.cuda.codegen import copies, generate, main_loop, mma
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.graphs import BFLOAT16, error_of, force, kernel_for, lowered
 from tests.blocks import make_graph, make_inputs, run, worst_error
@@ -27,9 +27,9 @@ def faulty(emulator, monkeypatch):
 def planted(gpu, pattern=None, replacement="", occurrence=None, place=LAST):
     """The kernel, with one or all matches of `pattern` replaced in the source of one step."""
 
-    def source(variant):
-        text = generate(variant)
-        if pattern is None or not variant.name.startswith(f"ffncc_{place}_"):
+    def source(spec):
+        text = generate(spec)
+        if pattern is None or not spec.name.startswith(f"ffncc_{place}_"):
             return text
         found = list(re.finditer(pattern, text))
         assert found, "the fault was not planted"
@@ -81,7 +81,7 @@ def test_a_planted_fault_is_named(faulty, pattern, replacement, place, message):
 
 
 def test_without_its_swizzle_the_kernel_is_right_but_has_bank_conflicts(emulator, faulty, monkeypatch):
-    for module in (copies, pipeline):
+    for module in (copies, main_loop):
         monkeypatch.setattr(module, "swizzle", lambda row, chunk, line_bytes: chunk * 16)
     before = emulator.controls.count_bank_conflicts()
     assert error_of(planted(faulty), GRAPH, TOKENS) < 5e-6

@@ -12,7 +12,6 @@ import ffncc
 from ffncc import emit
 from ffncc.bench import gpu_suite
 from ffncc.bench.gpu import program
-from ffncc.bench.gpu.steps import Step
 from ffncc.bench.suite import shape_spec
 from tests.backends.cuda.rehearsal import steps as fake
 
@@ -71,19 +70,26 @@ def test_the_small_blocks_cover_each_dtype_and_experts():
 def run(tmp_path, monkeypatch, capsys):
     """The program, with steps that only sleep for their `tokens`."""
     monkeypatch.setattr(program, "perform", fake.sleep)
-    monkeypatch.setattr(program, "list_steps", lambda _, tokens: [Step("nap", Path("a"), n) for n in tokens])
+    monkeypatch.setattr(program, "list_steps", lambda _, tokens, *rest: {f"nap {n}": (n,) for n in tokens})
     return lambda options: (program.main([str(tmp_path), *options.split()]), capsys.readouterr())
 
 
 def test_a_step_that_hangs_is_stopped_and_the_next_one_runs(run, monkeypatch):
     monkeypatch.setattr(program, "STEP_SECONDS", 4)
     status, printed = run("--tokens 600000 1")
-    assert status == 1 and "stopped after 4 s" in printed.out and "passed a: nap at 1 tokens" in printed.out
+    assert status == 1 and "stopped after 4 s" in printed.out and "passed nap 1:" in printed.out
 
 
 def test_a_step_that_the_deadline_cuts_short_is_left_for_the_next_run(run):
     status, printed = run("--tokens 1 600000 --minutes 0.06")
     assert status == 3 and "1 steps passed, 0 failed and 1 are still to do" in printed.out
+
+
+def test_two_blocks_whose_results_would_mix_are_refused(tmp_path, capsys):
+    for folder in (folders := [tmp_path / "a" / "out", tmp_path / "b" / "out"]):
+        folder.mkdir(parents=True)
+        (folder / emit.BLOCK).touch()
+    assert program.main(list(map(str, folders))) == 2 and "are named out" in capsys.readouterr().err
 
 
 def test_a_file_of_someone_elses_is_not_taken_for_results(run, tmp_path):

@@ -66,12 +66,12 @@ def test_the_model_of_pytorchs_rounding_is_close_to_pytorch_and_no_looser(form, 
 def test_a_program_that_is_worse_than_pytorch_is_dropped_and_the_report_says_so(
     emulator, installed, monkeypatch
 ):
-    from ffncc_backends.tvm.cuda.kernel import Program
+    from ffncc_backends.tvm.cuda.kernel import CudaProgram
 
-    def slightly_off(program, *inputs, call=Program.__call__):
+    def slightly_off(program, *inputs, call=CudaProgram.__call__):
         return [y * (1 if program.plan.dtype == "float32" else 1.004) for y in call(program, *inputs)]
 
-    monkeypatch.setattr(Program, "__call__", slightly_off)
+    monkeypatch.setattr(CudaProgram, "__call__", slightly_off)
     stand_ins.adopt_cpu_tensors(monkeypatch, emulator, installed)
     f, x = ffncc.compile(model("bert", "bfloat16"), target="cuda"), torch.ones(1, 64).bfloat16()
     assert any("bfloat16 tensors take the slower float32 path" in note for note in f.report.notes)
@@ -86,7 +86,7 @@ def test_tuning_searches_both_programs(installed):
 
 def operands(graph):
     return {
-        plan.dtype: [step.operand.dtype for step in plan.products.values()]
+        plan.dtype: [step.operand.dtype for step in plan.matmuls.values()]
         for plan in plans_for(lowered(graph))
     }
 

@@ -35,10 +35,10 @@ def test_a_tuning_record_gives_each_matrix_its_tile(emulated, monkeypatch, tmp_p
     stored(monkeypatch, tmp_path, RECORDS[name])
     kernel = kernel_for(graph, emulated, ours=False)
     names = dict(zip(kernel.plan.graph.weights, (weight.name for weight in graph.weights), strict=True))
-    schedule, products = kernel.schedule(8), kernel.plan.products.items()
-    tiles = {names[step.panel.weights[0]]: schedule[f"tile_{place}"] for place, step in products}
+    schedule, matmuls = kernel.schedule(8), kernel.plan.matmuls.items()
+    tiles = {names[step.panel.weights[0]]: schedule[f"tile_{place}"] for place, step in matmuls}
     assert tiles == RECORDS[name]["tiles"]
-    assert all(schedule[f"splits_{place}"] == 2 * step.can_split for place, step in products)
+    assert all(schedule[f"splits_{place}"] == 2 * step.can_split_k for place, step in matmuls)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ffncc import emit
 from ffncc.cli import main
 from ffncc.runtime.container import reading
 from ffncc_backends.tvm.cuda import driver, nvrtc, tiles
-from ffncc_backends.tvm.cuda.schedules import LIBRARY
+from ffncc_backends.tvm.cuda.schedules import CUBLAS
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.graphs import error_of, force
 from tests.backends.cuda.test_graphs import errors_of, repeats_and_an_unread_input
@@ -80,7 +80,7 @@ def test_a_file_keeps_its_builds_and_for_the_same_device_its_tuning(
     loaded = ffncc.load_compiled(tmp_path / "b.ffn")
     assert loaded.kernel.schedule(8) == f.kernel.schedule(8) and max(errors_of(loaded, graph)) < 1e-5
     monkeypatch.setattr(driver, "current_gpu", lambda: emulator.gpu(processors=5))
-    assert LIBRARY in ffncc.load_compiled(tmp_path / "b.ffn").kernel.schedule(8).values()
+    assert CUBLAS in ffncc.load_compiled(tmp_path / "b.ffn").kernel.schedule(8).values()
     for found, weight in zip(ffncc.load(tmp_path / "b.ffn").weights, graph.weights, strict=True):
         assert found.name == weight.name and np.array_equal(found.values, weight.values)
 

@@ -16,7 +16,7 @@ from ffncc import ir
 from ffncc.ir.scalars import SCALARS
 from ffncc_backends.tvm.cuda import cublas, nvrtc
 from ffncc_backends.tvm.cuda.codegen import generate
-from ffncc_backends.tvm.cuda.launch import MatmulShape, Variant
+from ffncc_backends.tvm.cuda.launch import KernelSpec, MatmulShape
 from ffncc_backends.tvm.cuda.plan import plans_for
 from ffncc_backends.tvm.cuda.sources import shared_limit_of
 from tests.backends.cuda.emulator import WHEELS
@@ -29,53 +29,55 @@ EVERY_ARCH = bool(os.environ.get("EVERY_ARCH"))
 REAL_DRIVER = Path(sys.prefix, "cuda-driver", "cuda-compat")  # where .ci/run puts it
 
 
-def variants(graph, precision=None, plans=slice(None)):
-    return [v for plan in plans_for(lowered(graph, precision))[plans] for v in Variant.every(plan, 1 << 20)]
+def specs(graph, precision=None, plans=slice(None)):
+    return [
+        v for plan in plans_for(lowered(graph, precision))[plans] for v in KernelSpec.every(plan, 1 << 20)
+    ]
 
 
-def build_without_spills(variants):
-    for turn, variant in enumerate(variants[::-1]):
-        archs = [arch for arch in ARCHS if variant.shared_bytes <= shared_limit_of(arch)]
+def build_without_spills(specs):
+    for turn, spec in enumerate(specs[::-1]):
+        archs = [arch for arch in ARCHS if spec.shared_bytes <= shared_limit_of(arch)]
         for arch in archs if EVERY_ARCH else [archs[(turn + 1) % len(archs)]]:
-            cubin, log = nvrtc.build(generate(variant), arch, "--ptxas-options=-v")
-            assert cubin.startswith(b"\x7fELF") and f"'{variant.name}' for '{arch}'" in log
+            cubin, log = nvrtc.build(generate(spec), arch, "--ptxas-options=-v")
+            assert cubin.startswith(b"\x7fELF") and f"'{spec.name}' for '{arch}'" in log
             assert "0 bytes stack frame, 0 bytes spill stores" in re.findall(r"\d+ bytes stack.*stores", log)
-            assert int(re.search(r"Used (\d+) registers", log)[1]) * variant.threads <= 65536
+            assert int(re.search(r"Used (\d+) registers", log)[1]) * spec.threads <= 65536
 
 
 @pytest.mark.parametrize(("dtype", "plan"), [(np.float32, 0), (ir.BFLOAT16, 1)], ids=["float32", "bfloat16"])
 def test_every_tile_builds_without_spills(dtype, plan):
     """This step has the most code: split sums, a residual of any dtype, and a norm as its tail."""
-    every = variants(make_graph("bert", 768, 1536, dtype=dtype), plans=slice(plan, plan + 1))
-    build_without_spills([variant for variant in every if variant.name.startswith("ffncc_2")])
+    every = specs(make_graph("bert", 768, 1536, dtype=dtype), plans=slice(plan, plan + 1))
+    build_without_spills([spec for spec in every if spec.name.startswith("ffncc_2")])
 
 
 def test_norms_routers_and_gated_experts_build_without_spills():
-    every = variants(make_graph("mixtral", 768, 64, dtype=np.float16))
+    every = specs(make_graph("mixtral", 768, 64, dtype=np.float16))
     build_without_spills([v for v in every if re.match(r"ffncc_(0|1_widen|2|3_matmul_128x128s3|5)", v.name)])
 
 
 def test_ragged_experts_and_their_sum_in_an_epilogue_build_without_spills():
-    every = variants(make_graph("deepseek_v2", 37, 301))
+    every = specs(make_graph("deepseek_v2", 37, 301))
     build_without_spills([v for v in every if re.match(r"ffncc_[46]_matmul_128x", v.name)])
 
 
 def test_odd_sizes_build_without_spills():
     """They move single numbers, by instructions that no other size has."""
-    every = variants(make_graph("parallel", 37, 301), BFLOAT16)
-    build_without_spills([variant for variant in every if not variant.tile or variant.tile.rows == 256])
+    every = specs(make_graph("parallel", 37, 301), BFLOAT16)
+    build_without_spills([spec for spec in every if not spec.tile or spec.tile.rows == 256])
 
 
 def test_every_scalar_function_builds():
     value = x = ir.Input("x", 4)
     for name, scalar in SCALARS.items():
         value = ir.Pointwise(name, (value, x, np.inf)[: scalar.operands])
-    [variant] = variants(ir.Graph(ir.Reduce(value, "max")))
-    assert " 0 bytes spill stores" in nvrtc.build(generate(variant), "sm_120", "--ptxas-options=-v")[1]
+    [spec] = specs(ir.Graph(ir.Reduce(value, "max")))
+    assert " 0 bytes spill stores" in nvrtc.build(generate(spec), "sm_120", "--ptxas-options=-v")[1]
 
 
 def test_a_second_build_comes_from_the_cache_and_a_failure_says_why(monkeypatch):
-    source = generate(variants(make_graph("linear"))[0])
+    source = generate(specs(make_graph("linear"))[0])
     first = nvrtc.cubin_for(source, "sm_86")
     with pytest.raises(ffncc.UnsupportedError, match=r"cannot build a kernel for sm_81: .*gpu-architecture"):
         nvrtc.cubin_for(source, "sm_81")

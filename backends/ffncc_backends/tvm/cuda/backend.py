@@ -1,20 +1,43 @@
 """The backend for target "cuda". Writing its kernels' source takes none of NVIDIA's packages."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ffncc.backend import Abilities, GpuCode, Kernel
-from ffncc.ir import Graph, Precision
+from ffncc.ir import Array, Graph, Precision, Weight
 from ffncc.support.errors import UnsupportedError
 from ffncc.support.options import Options
 from ffncc_backends.tvm.cuda.plan import ROUNDED
-from ffncc_backends.tvm.cuda.sources import arch_named, sources_for
-from ffncc_backends.tvm.cuda.unbuilt import Unbuilt
+from ffncc_backends.tvm.cuda.sources import arch_named, shared_limit_of, sources_for
+
+
+class UnbuiltKernel:
+    """A block for a GPU that this machine lacks, which can be saved but not called."""
+
+    runs_here = False
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        arch, self._weights = options.arch and arch_named(options.arch), list(graph.weights)
+        self.code = GpuCode(sources_for(graph, shared_limit_of(arch)), arch)
+
+    def __call__(self, *inputs: Array) -> Sequence[Array]:
+        raise UnsupportedError(
+            f"this machine has no {self.code.arch} GPU; save the block, and load it on one"
+        )
+
+    def describe(self) -> dict[str, str]:
+        return {"device": self.code.arch or "any GPU", "kernels": str(len(self.code.sources))}
+
+    def unpack(self) -> list[Weight]:
+        return self._weights
+
+
+unbuilt = UnbuiltKernel
 
 
 def build(graph: Graph, options: Options) -> Kernel:
-    """With an `arch` that no GPU here has, the block is for saving."""
+    """Builds for the current GPU. With an `arch` that no GPU here has, it only generates source."""
     try:
         with _needing_the_extra():
             from ffncc_backends.tvm.cuda.driver import current_gpu
@@ -26,10 +49,6 @@ def build(graph: Graph, options: Options) -> Kernel:
     if options.arch and arch_named(options.arch) != gpu.arch:
         return unbuilt(graph, options)
     return from_code(graph, GpuCode(sources_for(graph, gpu.shared_limit)))
-
-
-def unbuilt(graph: Graph, options: Options) -> Unbuilt:
-    return Unbuilt(graph, options.arch and arch_named(options.arch))
 
 
 def prebuilt(code: GpuCode) -> GpuCode:

@@ -1,4 +1,4 @@
-"""Matmuls by cuBLASLt. NVIDIA's bindings leave that library out, so its few calls go through ctypes."""
+"""Calls cuBLASLt. NVIDIA's bindings leave that library out, so its few calls go through ctypes."""
 
 import ctypes
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from ffncc.support.errors import UnsupportedError
-from ffncc_backends.tvm.cuda.launch import Enqueuer, MatmulShape
+from ffncc_backends.tvm.cuda.launch import MatmulShape
 
 # From cublasLt.h, by the names there.
 CONSTANTS = {
@@ -39,6 +39,8 @@ _SHAPES_KEPT = 4096
 
 
 class Heuristic(ctypes.Structure):
+    """cublasLtMatmulHeuristicResult_t: an algorithm that the library proposes."""
+
     _fields_ = (
         ("algo", c_uint64 * 8),
         ("workspaceSize", c_size_t),
@@ -49,7 +51,7 @@ class Heuristic(ctypes.Structure):
 
 
 class Descriptors:
-    """A matmul in the library's terms. Its matrices go by columns, so it computes the transpose: w xᵀ."""
+    """cuBLASLt's description of a matmul. Its matrices go by columns, so it computes the transpose: w xᵀ."""
 
     def __init__(self, library: ctypes.CDLL, shape: MatmulShape) -> None:
         self._library = library
@@ -76,8 +78,8 @@ class Descriptors:
         _call(self._library, f"{kind}SetAttribute", target, attribute, byref(value), size)
 
 
-class Matmul:
-    """The library's first choice of algorithm for one shape."""
+class CublasMatmul:
+    """A matmul of one shape, by the algorithm that cuBLASLt proposes first."""
 
     def __init__(self, library: ctypes.CDLL, handle: c_void_p, shape: MatmulShape) -> None:
         self._library, self._handle = library, handle
@@ -90,29 +92,20 @@ class Matmul:
             raise UnsupportedError(f"cuBLASLt has no algorithm for {shape}")
         self.workspace_bytes: int = self._chosen.workspaceSize
 
-    def bound(
-        self, weights: c_void_p, operand: c_void_p, out: c_void_p, workspace: c_void_p, stream: int
-    ) -> Enqueuer:
-        """It runs with whatever addresses these hold by then."""
-        fixed, described = c_void_p.from_param, self._described  # ctypes then has less to do for each call.
-        layouts = (described.weights, described.operand, described.out)
-        a, b, d = (fixed(layout.value) for layout in layouts)
-        start = (fixed(self._handle.value), fixed(described.operation.value))
-        how = (byref(self._chosen), workspace, c_size_t.from_param(self.workspace_bytes), fixed(stream))
-        arguments = (*start, _ONE, weights, a, operand, b, _ZERO, out, d, out, d, *how)
-        enqueue = functools.partial(self._library.cublasLtMatmul, *arguments)
-        return enqueue, 0, self._refuse
-
-    def _refuse(self, status: int) -> None:
-        """As a method, it keeps the descriptors alive for whoever may still enqueue."""
-        _refuse(self._library, "Matmul", status)
+    def enqueue(
+        self, weights: c_void_p, operand: c_void_p, out: c_void_p, workspace: c_void_p, stream: c_void_p
+    ) -> None:
+        of = self._described
+        matrices = (_ONE, weights, of.weights, operand, of.operand, _ZERO, out, of.out, out, of.out)
+        how = (byref(self._chosen), workspace, c_size_t(self.workspace_bytes), stream)
+        _call(self._library, "Matmul", self._handle, of.operation, *matrices, *how)
 
 
-def matmuls() -> Callable[[MatmulShape], Matmul]:
-    """For the current context's device. Layers of one shape share each choice."""
+def matmuls() -> Callable[[MatmulShape], CublasMatmul]:
+    """Returns a cached maker of matmuls for the current device, so that layers of one shape share one."""
     library, handle = load_library(), c_void_p()
     _call(library, "Create", byref(handle))
-    return functools.lru_cache(_SHAPES_KEPT)(functools.partial(Matmul, library, handle))
+    return functools.lru_cache(_SHAPES_KEPT)(functools.partial(CublasMatmul, library, handle))
 
 
 def load_library() -> ctypes.CDLL:
@@ -126,9 +119,6 @@ def load_library() -> ctypes.CDLL:
 
 def _call(library: ctypes.CDLL, name: str, *arguments: object) -> None:
     if status := getattr(library, f"cublasLt{name}")(*arguments):
-        _refuse(library, name, status)
-
-
-def _refuse(library: ctypes.CDLL, name: str, status: int) -> None:
-    library.cublasLtGetStatusString.restype = ctypes.c_char_p
-    raise UnsupportedError(f"CUDA: cublasLt{name} failed: {library.cublasLtGetStatusString(status).decode()}")
+        library.cublasLtGetStatusString.restype = ctypes.c_char_p
+        reason = library.cublasLtGetStatusString(status).decode()
+        raise UnsupportedError(f"CUDA: cublasLt{name} failed: {reason}")

@@ -1,15 +1,15 @@
 """A GPU, through NVIDIA's bindings of the CUDA driver."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
-from typing import Any, NoReturn
+from functools import cache, cached_property
+from typing import Any
 
 from cuda.bindings import driver as cu
 
 from ffncc.ir import Array
 from ffncc.support.errors import UnsupportedError
 from ffncc_backends.tvm.cuda import cublas
-from ffncc_backends.tvm.cuda.launch import Enqueuer, Launch, MatmulShape, Variant
+from ffncc_backends.tvm.cuda.launch import KernelSpec, MatmulShape
 from ffncc_backends.tvm.cuda.tiles import OLDEST_ARCH
 
 # Writing so many times the L2 cache empties it, and keeps the GPU busy while the timed launches queue up.
@@ -18,15 +18,11 @@ _DRIVER_FOR_CUDA_13 = 13000
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
-    """The result of a driver function, if it has one."""
+    """Calls a driver function, checks its status, and returns its result if it has one."""
     status, *results = function(*arguments)
     if status:
-        _refuse(function, status)
+        raise UnsupportedError(f"CUDA: {function.__name__} failed: {_explain(status)}")
     return results[0] if results else None
-
-
-def _refuse(function: Callable[..., Any], status: Any) -> NoReturn:
-    raise UnsupportedError(f"CUDA: {function.__name__} failed: {_explain(status)}")
 
 
 def _explain(status: Any) -> str:
@@ -70,7 +66,7 @@ class Gpu:
         return int(call(cu.cuMemAlloc, max(size, 1)))
 
     def free(self, addresses: Sequence[int]) -> None:
-        """Waits for the kernels under way. It runs after failures too, so it reports none of its own."""
+        """Frees memory once the kernels under way end. It runs after failures too, so it reports none."""
         # The garbage collector may come here while a graph is being captured, which must survive that.
         with self:
             relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -90,30 +86,25 @@ class Gpu:
     def synchronize(self) -> None:
         call(cu.cuCtxSynchronize)
 
-    def load(self, variant: Variant, cubin: bytes) -> Any:
-        """Kernels stay loaded: layers of one shape share them, and a captured graph may hold one."""
-        key = cubin, variant.shared_bytes
+    def load(self, spec: KernelSpec, cubin: bytes) -> Any:
+        """Loads a kernel for good: layers of one shape share it, and a captured graph may hold it."""
+        key = cubin, spec.shared_bytes
         if key not in self._functions:
             with self:
                 module = call(cu.cuModuleLoadData, cubin)
-                function = call(cu.cuModuleGetFunction, module, variant.name.encode())
+                function = call(cu.cuModuleGetFunction, module, spec.name.encode())
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call(cu.cuFuncSetAttribute, function, limit, variant.shared_bytes)
+                call(cu.cuFuncSetAttribute, function, limit, spec.shared_bytes)
             self._functions[key] = function
         return self._functions[key]
 
-    def bound(self, function: Any, launch: Launch, stream: int, places: int) -> Enqueuer:
-        """`places` is the address of the arguments' addresses."""
-        enqueue = partial(cu.cuLaunchKernel, function, *launch.shape, cu.CUstream(stream), places, 0)
-        return enqueue, (cu.CUresult.CUDA_SUCCESS,), lambda result: _refuse(cu.cuLaunchKernel, *result)
-
     @cached_property
-    def matmul(self) -> Callable[[MatmulShape], cublas.Matmul]:
+    def matmul(self) -> Callable[[MatmulShape], cublas.CublasMatmul]:
         with self:
             return cublas.matmuls()
 
     def time(self, enqueue: Callable[[], object]) -> float:
-        """Seconds that the GPU takes over what `enqueue` puts on the default stream, from a cold L2 cache."""
+        """Times what `enqueue` puts on the default stream, in seconds, from a cold L2 cache."""
         flush, start, end = self._timer
         call(cu.cuMemsetD8Async, flush, 0, self._flush_bytes, 0)
         call(cu.cuEventRecord, start, 0)
@@ -128,7 +119,7 @@ class Gpu:
 
 
 def current_gpu() -> Gpu:
-    """The device of this thread's CUDA context, or else the first."""
+    """Returns the device of this thread's CUDA context, or else the first."""
     try:
         [status] = cu.cuInit(0)
     except RuntimeError as error:

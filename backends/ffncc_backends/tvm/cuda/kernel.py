@@ -1,4 +1,4 @@
-"""A block on a GPU: building, launching and timing it. Its sources are given, so this needs no TVM."""
+"""Builds, launches and times a block on a GPU. Its sources are given, so this needs no TVM."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
@@ -13,83 +13,77 @@ from ffncc.cache import digest
 from ffncc.ir import Array, Graph, Weight
 from ffncc.support.errors import UnsupportedError
 from ffncc_backends.tvm.cuda import nvrtc
-from ffncc_backends.tvm.cuda.call import Call
+from ffncc_backends.tvm.cuda.bound import BoundSequence, TensorCall
 from ffncc_backends.tvm.cuda.driver import Gpu
-from ffncc_backends.tvm.cuda.launch import Variant
-from ffncc_backends.tvm.cuda.plan import DTYPES, Plan, Product, plans_for
-from ffncc_backends.tvm.cuda.prepared import Prepared, TensorCall
-from ffncc_backends.tvm.cuda.release import released_schedules
-from ffncc_backends.tvm.cuda.resident import ResidentWeights
+from ffncc_backends.tvm.cuda.launch import KernelSpec
+from ffncc_backends.tvm.cuda.migrations import released_schedules
+from ffncc_backends.tvm.cuda.plan import DTYPES, LaunchPlan, MatmulStep, plans_for
 from ffncc_backends.tvm.cuda.schedules import Schedules
-from ffncc_backends.tvm.cuda.tensors import LIBRARIES, Library, library_of, readable
+from ffncc_backends.tvm.cuda.sequence import LaunchSequence
+from ffncc_backends.tvm.cuda.tensors import LIBRARIES, TensorLibrary, library_of, readable
+from ffncc_backends.tvm.cuda.weights import DeviceWeights
 
 TOKENS_AT_ONCE = 16384  # Longer inputs go in pieces, which bounds the scratch memory and the grid.
 _CALLS_KEPT = 1024
 
+# By stream and signatures. A block's programs share one such cache, which any new schedule clears.
+Calls = dict[Hashable, TensorCall]
 
-class Program:
-    """One plan's kernels. On the host it takes and gives float32, rounded to the plan's dtype."""
+
+class CudaProgram:
+    """One plan's loaded kernels and schedules. It takes and gives float32, rounded to the plan's dtype."""
 
     runs_here = True
     token_ranges: Sequence[int] = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 
     def __init__(
-        self,
-        plan: Plan,
-        gpu: Gpu,
-        weights: ResidentWeights,
-        code: GpuCode,
-        calls: dict[Hashable, TensorCall],
+        self, plan: LaunchPlan, gpu: Gpu, weights: DeviceWeights, code: GpuCode, calls: Calls
     ) -> None:
-        """`calls` are those that a block's programs keep ready, and that a new schedule outdates."""
         self.plan, self.gpu, self.weights, self._calls = plan, gpu, weights, calls
         self._sources, self._cubins = code.sources, code.cubins if code.arch == gpu.arch else {}
         self.schedules = Schedules(plan, self.token_ranges, code.sources, gpu)
-        self._captured: list[object] = []  # tensors that CUDA graphs use
-        self._functions: dict[Variant, Any] = {}
+        self._captured: list[object] = []
+        self._functions: dict[KernelSpec, Any] = {}
 
     def load(self) -> None:
-        """Build all that the present schedules launch, so that no call has to."""
-        self._load(variant for tokens in self.token_ranges for variant in self.schedules.variants(tokens))
+        """Builds all that the present schedules launch, so that no call has to."""
+        self._load(spec for tokens in self.token_ranges for spec in self.schedules.specs(tokens))
 
     def __call__(self, *inputs: Array) -> list[Array]:
         tokens, dtype = len(inputs[0]), self.plan.dtype
         outputs = [np.empty((tokens, width), dtype) for width in self.plan.graph.ports.outputs]
         for start in range(0, tokens, TOKENS_AT_ONCE):
             piece = slice(start, start + TOKENS_AT_ONCE)
-            with self._staged([rows[piece].astype(dtype, copy=False) for rows in inputs]) as (
-                enqueue,
-                results,
-            ):
+            rounded = [rows[piece].astype(dtype, copy=False) for rows in inputs]
+            with self._staged(rounded) as (enqueue, results):
                 enqueue()
                 for result, y in zip(results, outputs, strict=True):
                     self.gpu.download(result, y[piece])
         return [y.astype(np.float32, copy=False) for y in outputs]
 
-    def tensor_call(self, library: Library, inputs: Sequence[Any], stream: int) -> TensorCall:
-        """For tensors like these, which kernels can read as they lie."""
+    def tensor_call(self, library: TensorLibrary, inputs: Sequence[Any], stream: int) -> TensorCall:
+        """Prepares a call for tensors like these, which kernels can read as they lie."""
         leading, widths = tuple(inputs[0].shape[:-1]), self.plan.graph.ports.outputs
         dtypes = [library.names[tensor.dtype] for tensor in (*inputs, *[inputs[0]] * len(widths))]
         row_bytes = [port.width * DTYPES[dtype] for port, dtype in zip(self.plan.ports, dtypes, strict=True)]
         tokens = math.prod(leading)
         counts = {start: min(TOKENS_AT_ONCE, tokens - start) for start in range(0, tokens, TOKENS_AT_ONCE)}
-        calls = {count: self._prepare(count, dtypes, stream) for count in set(counts.values())}
+        calls = {count: self._bind(count, dtypes, stream) for count in set(counts.values())}
         pieces = [
             (calls[count], [start * size for size in (*row_bytes, 0)] if start else None)
             for start, count in counts.items()
         ]
         scratch_size = max((call.scratch_bytes for call in calls.values()), default=0) // DTYPES[dtypes[0]]
-        return TensorCall(
-            library, self._captured, [(*leading, width) for width in widths], scratch_size + 1, pieces
-        )
+        shapes = [(*leading, width) for width in widths]
+        return TensorCall(library, self._captured, shapes, scratch_size + 1, pieces)
 
     def describe(self) -> dict[str, str]:
-        arithmetic = "; ".join(dict.fromkeys(map(_arithmetic, self.plan.products.values())))
+        arithmetic = "; ".join(dict.fromkeys(map(_arithmetic, self.plan.matmuls.values())))
         return {"arithmetic": arithmetic or "float32", **self.schedules.describe()}
 
     @cached_property
     def tuning_key(self) -> str:
-        names = (variant.name for variant in Variant.every(self.plan, self.gpu.shared_limit))
+        names = (spec.name for spec in KernelSpec.every(self.plan, self.gpu.shared_limit))
         code = [self._sources[name] for name in names if name in self._sources]
         return digest(code, self.gpu.name, self.gpu.arch, self.gpu.processors)
 
@@ -102,7 +96,7 @@ class Program:
     def set_schedule(self, tokens: int, schedule: Schedule) -> None:
         if not self.schedules.offers(tokens, schedule):
             raise UnsupportedError(f"the schedule {dict(schedule)} is not among {self.choices(tokens)}")
-        self._load(self.schedules.variants(tokens, schedule))
+        self._load(self.schedules.specs(tokens, schedule))
         self.schedules.chosen[self.schedules.range_of(tokens)] = dict(schedule)
         self._calls.clear()
 
@@ -110,7 +104,8 @@ class Program:
         # Zeros would flatter the tensor cores, which then draw less power.
         tokens, rng = min(tokens, TOKENS_AT_ONCE), np.random.default_rng(0)
         # Whoever asks for bfloat16 arithmetic most likely has bfloat16 tensors.
-        dtype = "bfloat16" if self.plan.dtype == "float32" and self.plan.is_rounded else self.plan.dtype
+        is_rounded = not all(step.is_float32 for step in self.plan.matmuls.values())
+        dtype = "bfloat16" if self.plan.dtype == "float32" and is_rounded else self.plan.dtype
         rows = [
             np.resize(rng.standard_normal((17, width)).astype(dtype), (tokens, width))
             for width in self.plan.graph.ports.inputs.values()
@@ -121,51 +116,49 @@ class Program:
 
     @contextmanager
     def _staged(self, inputs: Sequence[Array]) -> Iterator[tuple[Callable[[], None], list[int]]]:
-        """Copy the inputs to the GPU. Gives what launches the block on them, and the outputs' addresses."""
+        """Copies the inputs to the GPU. Yields a function that launches on them, and output addresses."""
         x, ports, addresses = inputs[0], self.plan.ports, []
-        prepared = self._prepare(len(x), [str(x.dtype)] * len(ports), 0)
+        bound = self._bind(len(x), [str(x.dtype)] * len(ports), 0)
         with self.gpu:
             try:
-                for size in (*(x.itemsize * len(x) * port.width for port in ports), prepared.scratch_bytes):
+                for size in (*(x.itemsize * len(x) * port.width for port in ports), bound.scratch_bytes):
                     addresses.append(self.gpu.allocate(size))
                 for address, rows in zip(addresses, inputs, strict=False):
                     self.gpu.upload(address, rows)
-                yield partial(prepared.enqueue, addresses), addresses[len(inputs) : -1]
+                yield partial(bound.enqueue, addresses), addresses[len(inputs) : -1]
             finally:
                 self.gpu.free(addresses)
 
-    def _prepare(self, tokens: int, dtypes: Sequence[str], stream: int) -> Prepared:
-        call = Call(self.plan, self.schedules.tiling(tokens), self.weights.addresses, tokens, dtypes)
-        self._load(call.variants)
-        return Prepared(self.gpu, call, self._functions, stream)
+    def _bind(self, tokens: int, dtypes: Sequence[str], stream: int) -> BoundSequence:
+        sequence = LaunchSequence(
+            self.plan, self.schedules.tiling(tokens), self.weights.addresses, tokens, dtypes
+        )
+        self._load(sequence.specs)
+        return BoundSequence(self.gpu, sequence, self._functions, stream)
 
-    def _load(self, variants: Iterable[Variant]) -> None:
-        if new := [variant for variant in dict.fromkeys(variants) if variant not in self._functions]:
+    def _load(self, specs: Iterable[KernelSpec]) -> None:
+        if new := [spec for spec in dict.fromkeys(specs) if spec not in self._functions]:
             missing = {each.name: self._sources[each.name] for each in new if each.name not in self._cubins}
             cubins = {**self._cubins, **nvrtc.cubins_for(missing, self.gpu.arch)}
-            self._functions |= {variant: self.gpu.load(variant, cubins[variant.name]) for variant in new}
+            self._functions |= {spec: self.gpu.load(spec, cubins[spec.name]) for spec in new}
 
 
-class CudaKernel(Program):
-    """The float32 program, which takes tensors of any dtype, and those that 16-bit weights make possible."""
+class CudaKernel(CudaProgram):
+    """A block on a GPU: the float32 program, which takes any tensor, with those for 16-bit tensors."""
 
     def __init__(self, graph: Graph, gpu: Gpu, code: GpuCode) -> None:
         plan, *narrow = plans_for(graph)
-        super().__init__(plan, gpu, ResidentWeights(gpu, plan, graph), code, {})
-        self.narrow = {each.dtype: Program(each, gpu, self.weights, code, self._calls) for each in narrow}
-        self._adopted: dict[str, Program] = {}
+        super().__init__(plan, gpu, DeviceWeights(gpu, plan, graph), code, {})
+        self.narrow = {each.dtype: CudaProgram(each, gpu, self.weights, code, self._calls) for each in narrow}
+        self._adopted: dict[str, CudaProgram] = {}
         self._names = list(graph.inputs)
         self.schedules.take(released_schedules(plan, gpu))
-        for program in self._programs if code.schedules else ():
+        for program in (self, *self.narrow.values()) if code.schedules else ():
             program.schedules.take(code.schedules.get(program.tuning_key, {}))
 
     @property
-    def _programs(self) -> list[Program]:
-        return [self, *self.narrow.values()]
-
-    @property
     def code(self) -> GpuCode:
-        schedules = {program.tuning_key: program.schedules.chosen for program in self._programs}
+        schedules = {each.tuning_key: each.schedules.chosen for each in (self, *self.narrow.values())}
         return GpuCode(self._sources, self.gpu.arch, schedules=schedules)
 
     @property
@@ -184,7 +177,7 @@ class CudaKernel(Program):
             readable(name, library, each, device) for name, each in zip(self._names, inputs, strict=True)
         ]
         stream, dtype = library.stream(device), clean[0].dtype
-        if (call := self._calls.get(key := (stream, *map(library.form, clean)))) is None:
+        if (call := self._calls.get(key := (stream, *map(library.signature, clean)))) is None:
             if len(self._calls) >= _CALLS_KEPT:
                 self._calls.clear()
             program = self._adopted.get(library.names[dtype], self)
@@ -194,11 +187,9 @@ class CudaKernel(Program):
 
     def repeat(self, inputs: Sequence[Any]) -> list[Any] | None:
         library = LIBRARIES.get(type(inputs[0]))
-        for tensor in inputs:
-            if library is None or not isinstance(tensor, library.kind):
-                return None
-        assert library
-        call = self._calls.get((library.stream(self.gpu.ordinal), *map(library.form, inputs)))
+        if library is None or not all(isinstance(tensor, library.kind) for tensor in inputs):
+            return None
+        call = self._calls.get((library.stream(self.gpu.ordinal), *map(library.signature, inputs)))
         return None if call is None else call(inputs)
 
     def describe(self) -> dict[str, str]:
@@ -212,7 +203,7 @@ class CudaKernel(Program):
         return self.weights.download()
 
 
-def _arithmetic(product: Product) -> str:
-    if not product.is_split:
-        return f"{product.operand.dtype} products, float32 sums"
-    return f"float32, in our tiles as {'two' if product.is_widened else 'three'} TF32 products"
+def _arithmetic(matmul: MatmulStep) -> str:
+    if not matmul.is_float32:
+        return f"{matmul.operand.dtype} products, float32 sums"
+    return f"float32, in our tiles as {'two' if matmul.is_widened else 'three'} TF32 products"

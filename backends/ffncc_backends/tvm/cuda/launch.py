@@ -1,21 +1,21 @@
 """What the generated kernels and their caller agree on: names, thread counts, grids and arguments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ffncc.support.integers import ceil_div, round_up
 from ffncc_backends.tvm.cuda.plan import (
     Buffer,
-    Choice,
     Formula,
-    Plan,
-    Product,
-    Step,
+    LaunchPlan,
+    MatmulStep,
+    PlanStep,
+    RouterStep,
     pointers,
 )
-from ffncc_backends.tvm.cuda.tiles import WARP, Tile, candidates
+from ffncc_backends.tvm.cuda.tiles import WARP, TileShape, candidates
 
 QUAD = 4  # Threads move rows four numbers at a time.
 QUADS_AT_ONCE = 4  # Loads that a thread has in flight while it works along a row.
@@ -26,7 +26,7 @@ _ROUTER_EXCHANGES = 7
 T = TypeVar("T")
 
 
-class Header(NamedTuple, Generic[T]):
+class CommonArguments(NamedTuple, Generic[T]):
     """The first arguments of every kernel. The step's `pointers` follow, and then its `ports`' dtypes."""
 
     tokens: T
@@ -40,31 +40,31 @@ class Header(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Variant:
-    """One kernel: a step, with its tile if it is a product."""
+class KernelSpec:
+    """Describes one kernel: its name, its step, and for a matmul its tile."""
 
     name: str
-    step: Step
-    tile: Tile | None = None
+    step: PlanStep
+    tile: TileShape | None = None
 
     @classmethod
-    def of(cls, plan: Plan, place: int, tile: Tile | None = None) -> "Variant":
+    def of(cls, plan: LaunchPlan, place: int, tile: TileShape | None = None) -> "KernelSpec":
         step = plan.steps[place]
-        kind = {Formula: "rows", Choice: "route", Product: f"matmul_{tile}"}[type(step)]
+        kind = {Formula: "rows", RouterStep: "route", MatmulStep: f"matmul_{tile}"}[type(step)]
         return cls(_name(plan, place, kind), step, tile)
 
     @classmethod
-    def around_library(cls, plan: Plan, place: int) -> "list[Variant]":
-        """The kernel that comes before cuBLASLt, if any, and the one after it."""
-        steps = {"widen": plan.library[place].widen, "finish": plan.library[place].finish}
+    def around_cublas(cls, plan: LaunchPlan, place: int) -> "list[KernelSpec]":
+        """Returns the kernel that comes before cuBLASLt, if any, and the one after it."""
+        steps = {"widen": plan.cublas_steps[place].widen, "finish": plan.cublas_steps[place].finish}
         return [cls(_name(plan, place, kind), step) for kind, step in steps.items() if step]
 
     @classmethod
-    def every(cls, plan: Plan, shared_limit: int) -> Iterator["Variant"]:
+    def every(cls, plan: LaunchPlan, shared_limit: int) -> Iterator["KernelSpec"]:
         for place, step in enumerate(plan.steps):
-            tiles = candidates(step, shared_limit).values() if isinstance(step, Product) else [None]
+            tiles = candidates(step, shared_limit).values() if isinstance(step, MatmulStep) else [None]
             yield from (cls.of(plan, place, tile) for tile in tiles)
-            yield from cls.around_library(plan, place) if place in plan.library else ()
+            yield from cls.around_cublas(plan, place) if place in plan.cublas_steps else ()
 
     @cached_property
     def ports(self) -> list[Buffer]:
@@ -75,7 +75,7 @@ class Variant:
         if isinstance(self.step, Formula):
             needed = ceil_div(self.step.span, QUAD * QUADS_AT_ONCE)
             return min(round_up(needed, WARP), _MAX_ROW_THREADS)
-        if isinstance(self.step, Choice):
+        if isinstance(self.step, RouterStep):
             return round_up(self.step.route.experts, WARP)
         assert self.tile
         return self.tile.threads
@@ -84,13 +84,13 @@ class Variant:
     def shared_bytes(self) -> int:
         if isinstance(self.step, Formula):
             return 4 * _EXCHANGES_PER_NODE * len(self.step.nodes) * self.threads // WARP
-        if isinstance(self.step, Choice):
+        if isinstance(self.step, RouterStep):
             return 4 * _ROUTER_EXCHANGES * self.threads
         assert self.tile
         return self.tile.shared_bytes(self.step)
 
 
-def _name(plan: Plan, place: int, kind: str) -> str:
+def _name(plan: LaunchPlan, place: int, kind: str) -> str:
     return f"ffncc_{place}_{kind}" + f"_{plan.dtype}" * (plan.dtype != "float32")
 
 
@@ -99,14 +99,16 @@ Argument = tuple[int, int]
 SCRATCH, CONSTANT = -1, -2
 
 
-class Launch(NamedTuple):
-    variant: Variant
+class KernelLaunch(NamedTuple):
+    """A launch of one of our kernels."""
+
+    spec: KernelSpec
     shape: tuple[int, ...]  # the grid, the block, and the bytes of shared memory
     arguments: tuple[Argument, ...]
 
 
 class MatmulShape(NamedTuple):
-    """out[token, row] is the sum of weights[row, :depth] * operand[token, :depth]."""
+    """The sizes and dtypes of out[token, row] = sum(weights[row, :depth] * operand[token, :depth])."""
 
     rows: int
     tokens: int
@@ -118,10 +120,8 @@ class MatmulShape(NamedTuple):
     out_dtype: str
 
 
-class LibraryCall(NamedTuple):
+class CublasLaunch(NamedTuple):
+    """A call of cuBLASLt."""
+
     shape: MatmulShape
     arguments: tuple[Argument, ...]  # the weights, the operand and the result
-
-
-# What enqueues a launch, what that returns on success, and what makes an error of anything else.
-Enqueuer = tuple[Callable[[], object], object, Callable[[Any], object]]

@@ -1,4 +1,4 @@
-"""Building one kernel with NVRTC. It needs no GPU, no driver and no header."""
+"""Builds kernels with NVRTC. It needs no GPU, no driver and no header."""
 
 import functools
 import os
@@ -18,9 +18,7 @@ FLAGS = ("--std=c++17", "--disable-warnings", "--no-cache")
 
 def cubins_for(sources: Mapping[str, str], arch: str) -> dict[str, bytes]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(
-            zip(sources, pool.map(functools.partial(cubin_for, arch=arch), sources.values()), strict=True)
-        )
+        return dict(zip(sources, pool.map(lambda text: cubin_for(text, arch), sources.values()), strict=True))
 
 
 def cubin_for(source: str, arch: str) -> bytes:
@@ -29,7 +27,7 @@ def cubin_for(source: str, arch: str) -> bytes:
 
 
 def build(source: str, arch: str, *flags: str) -> tuple[bytes, str]:
-    """The cubin, and what the compiler said."""
+    """Returns the cubin and the compiler's log."""
     options = [flag.encode() for flag in (*FLAGS, f"--gpu-architecture={arch}", *flags)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:

@@ -1,4 +1,4 @@
-"""A fused graph's stages as kernel launches, and the buffers between them."""
+"""Turns a fused graph into steps, one for each kernel launch, and the buffers between them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ MAX_POINTERS = 240  # A kernel's arguments fit in 4 KB.
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """`copies` rows for each token, `pitch` numbers apart.
+    """Activations in GPU memory: `copies` rows for each token, `pitch` numbers apart.
 
     With a `port` it is the caller's tensor, of the caller's dtype. Ports count the inputs, then the outputs.
     """
@@ -57,7 +57,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Panel:
-    """A matrix, or a gate above its up, for each expert in turn. Zeros pad each row to `pitch`."""
+    """A matmul's weights in GPU memory: a matrix, or a gate above its up, by expert, padded to `pitch`."""
 
     weights: tuple[Weight, ...]
 
@@ -79,7 +79,7 @@ class Panel:
 
     @property
     def rows(self) -> int:
-        """Of one expert."""
+        """The rows of one expert."""
         return len(self.weights) * self.width
 
     @property
@@ -92,21 +92,20 @@ Memory = Buffer | Panel | Weight
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """`root`, computed from values that are in memory, and in a matmul kernel from its `products` too.
+    """Row-wise work that computes `root` from `sources` in memory, and in an epilogue from `matmuls` too.
 
-    The source of a route holds its experts' shares. Among experts, and apart from a matmul, `picks`
-    says whose each row is.
+    A route's source holds its experts' shares. A row kernel among experts reads `expert_ids` for each row.
     """
 
     root: Node
     sources: dict[Node, Buffer]
     writes: tuple[Buffer, ...]
-    products: tuple[Node, ...] = ()
-    picks: Buffer | None = None
+    matmuls: tuple[Node, ...] = ()
+    expert_ids: Buffer | None = None
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        return walk(self.root, {*self.sources, *self.products})
+        return walk(self.root, {*self.sources, *self.matmuls})
 
     @cached_property
     def span(self) -> int:
@@ -117,21 +116,21 @@ class Formula:
     @cached_property
     def reads(self) -> tuple[Memory, ...]:
         weights = (weight for node in self.nodes for weight in node.weights)
-        return (*self.sources.values(), *filter(None, [self.picks]), *weights)
+        return (*self.sources.values(), *filter(None, [self.expert_ids]), *weights)
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
-    """The router. Row `token * top_k + rank` stands for a token's visit to an expert.
+class RouterStep:
+    """A step that chooses each token's experts. Row `token * top_k + rank` is one token at one expert.
 
-    `shares` has each visit's weight, `picks` its expert, and `visits` a list of rows for each expert.
+    `shares` has each such row's weight, `expert_ids` its expert, and `expert_rows` each expert's rows.
     """
 
     route: Route
     logits: Buffer
     shares: Buffer
-    picks: Buffer
-    visits: Buffer
+    expert_ids: Buffer
+    expert_rows: Buffer
 
     @cached_property
     def reads(self) -> tuple[Memory, ...]:
@@ -139,24 +138,24 @@ class Choice:
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.shares, self.picks, self.visits)
+        return (self.shares, self.expert_ids, self.expert_rows)
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    """Matmuls with their epilogue. The last thread block of a tile of tokens can also run `tail`."""
+class MatmulStep:
+    """A step for a matmul, or a gate's two, with the epilogue. `tail` is a norm that it can also run."""
 
     operand: Buffer
     panel: Panel
     epilogue: Formula
-    choice: Choice | None = None
-    tail: Formula | None = None
-    tail_is_usual: bool = False  # If not, the tail has a launch of its own whenever x needs no copy.
+    router: RouterStep | None = None
+    tail: Formula | None = None  # The last thread block of each tile of tokens runs it.
+    tail_always_runs: bool = False  # If not, the tail has a launch of its own whenever x needs no copy.
     # Blocks that share a sum meet at a counter, which an earlier launch must have cleared.
-    can_split: bool = False
+    can_split_k: bool = False
 
     @property
-    def is_split(self) -> bool:
+    def is_float32(self) -> bool:
         """Whether it has float32 accuracy, for which our kernels split each operand in two."""
         return self.operand.dtype == "float32"
 
@@ -167,12 +166,8 @@ class Product:
 
     @cached_property
     def reads(self) -> tuple[Memory, ...]:
-        return (
-            self.operand,
-            self.panel,
-            *([self.choice.visits] if self.choice else []),
-            *self.epilogue.reads,
-        )
+        routed = [self.router.expert_rows] if self.router else []
+        return (self.operand, self.panel, *routed, *self.epilogue.reads)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -180,66 +175,67 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class ByLibrary:
-    """A product as cuBLASLt does it: that writes `sums`, side by side, and `finish` makes the result of them.
+class CublasStep:
+    """A matmul step as cuBLASLt does it. cuBLASLt writes `sums`, and our kernel `finish` is the epilogue.
 
-    With `takes_next`, `finish` also does the next step. `widen` first copies the matrix to float32.
+    With `includes_next`, `finish` also does the next step. `widen` first copies the matrix to float32.
     """
 
-    product: Product
+    matmul: MatmulStep
     sums: tuple[Buffer, ...]
     finish: Formula
-    takes_next: bool
+    includes_next: bool
     widen: Formula | None
 
     @cached_property
     def reads(self) -> tuple[Memory, ...]:
-        return (self.product.operand, *self.finish.reads)
+        return (self.matmul.operand, *self.finish.reads)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
         return self.finish.writes
 
 
-Step = Formula | Choice | Product
+PlanStep = Formula | RouterStep | MatmulStep
 
 
-def pointers(step: Step) -> tuple[Memory, ...]:
-    """What a step's kernel takes the addresses of, in order."""
-    tail = pointers(step.tail) if isinstance(step, Product) and step.tail else ()
+def pointers(step: PlanStep) -> tuple[Memory, ...]:
+    """Returns the memory whose addresses a step's kernel takes, in order."""
+    tail = pointers(step.tail) if isinstance(step, MatmulStep) and step.tail else ()
     return tuple(dict.fromkeys((*step.writes, *step.reads, *tail)))
 
 
-def skeleton(graph: Graph) -> Graph:
-    """With stand-ins for the weights, in the same order, which keep neither their names nor their values."""
+def without_weights(graph: Graph) -> Graph:
+    """Returns the graph with placeholder weights, which keep their order but not their names or values."""
     _refuse_unsupported(graph)
     record = to_record(graph)
     return from_record(record, placeholder_weights(record))
 
 
-def plans_for(graph: Graph) -> "list[Plan]":
-    """That with float32 accuracy, and one for each 16-bit dtype whose tensors can do with less work."""
-    exact = Plan(skeleton(graph))
-    dtypes = dict.fromkeys(step.panel.dtype for step in exact.products.values() if step.is_widened)
-    return [exact, *(Plan(exact.graph, dtype) for dtype in dtypes)]
+def plans_for(graph: Graph) -> "list[LaunchPlan]":
+    """Returns the plan with float32 accuracy, and then one for each 16-bit dtype among the matrices."""
+    exact = LaunchPlan(without_weights(graph))
+    dtypes = dict.fromkeys(step.panel.dtype for step in exact.matmuls.values() if step.is_widened)
+    return [exact, *(LaunchPlan(exact.graph, dtype) for dtype in dtypes)]
 
 
-class Plan:
-    """A kernel can store its result several times and in any dtype, so only an input is ever copied.
+class LaunchPlan:
+    """The steps that compute a graph, in order.
 
+    A kernel can store its result several times and in any dtype, so only an input is ever copied.
     With a 16-bit `dtype`, each matmul whose weights have it reads tokens that are rounded to it.
     """
 
     def __init__(self, graph: Graph, dtype: str = "float32") -> None:
         self.graph, self.dtype = graph, dtype
         routes = [node for node in graph.nodes if isinstance(node, Route)]
-        self._choosing = set(walk(route.logits for route in routes))
+        self._feeds_router = set(walk(route.logits for route in routes))
         self.ports = [
             Buffer(node.width, node.width, port=port)
             for port, node in enumerate((*graph.inputs.values(), *graph.outputs))
         ]
         self._inputs: dict[Node, Buffer] = dict(zip(graph.inputs.values(), self.ports, strict=False))
-        self._choices: dict[Route, Choice] = {}
+        self._routers: dict[Route, RouterStep] = {}
         # What later steps read of each node, by dtype, and the outputs that it is, by port. Those steps
         # never read an output, which the caller may want in 16 bits.
         self._wanted: dict[Node, dict[str | int, Buffer]] = {}
@@ -253,7 +249,7 @@ class Plan:
             for node, port in self._inputs.items()
             for out in self._wanted.get(node, {}).values()
         ]
-        self.steps: list[Step] = [*copies, *later]
+        self.steps: list[PlanStep] = [*copies, *later]
         # A copy is skipped when the caller's tensor is already what the matmul needs.
         self.optional_copies = {
             place: (copy.sources[copy.root], out)
@@ -261,38 +257,30 @@ class Plan:
             if (out := copy.writes[0]).port is None and out.pitch == out.width
         }
         first_certain = min(place for place in range(len(self.steps)) if place not in self.optional_copies)
-        for place, step in self.products.items():
-            self.steps[place] = replace(step, can_split=not step.choice and place > first_certain)
+        for place, step in self.matmuls.items():
+            self.steps[place] = replace(step, can_split_k=not step.router and place > first_certain)
         if len(self.steps) == MAX_LAUNCHES + 1 and (tail := self.norm_after(MAX_LAUNCHES - 1)):
-            last = self.products[MAX_LAUNCHES - 1]
-            if last.can_split:
-                self.steps[-2] = replace(last, tail=tail, tail_is_usual=not self.optional_copies)
+            last = self.matmuls[MAX_LAUNCHES - 1]
+            if last.can_split_k:
+                self.steps[-2] = replace(last, tail=tail, tail_always_runs=not self.optional_copies)
         if (most := max(len(pointers(step)) for step in self.steps)) > MAX_POINTERS:
             raise UnsupportedError(f"target 'cuda' joins up to {MAX_POINTERS} values at once, not {most}")
 
     @cached_property
-    def library(self) -> dict[int, ByLibrary]:
-        """cuBLASLt cannot follow a choice of experts that is made on the device."""
+    def cublas_steps(self) -> dict[int, CublasStep]:
+        """The cuBLASLt form of each matmul. Experts have none, since they are chosen on the device."""
         return {
-            place: self._by_library(place, step) for place, step in self.products.items() if not step.choice
+            place: self._cublas_step(place, step) for place, step in self.matmuls.items() if not step.router
         }
 
     @property
-    def products(self) -> dict[int, Product]:
-        return {place: step for place, step in enumerate(self.steps) if isinstance(step, Product)}
-
-    @property
-    def has_tail(self) -> bool:
-        return any(product.tail for product in self.products.values())
-
-    @property
-    def is_rounded(self) -> bool:
-        return any(not product.is_split for product in self.products.values())
+    def matmuls(self) -> dict[int, MatmulStep]:
+        return {place: step for place, step in enumerate(self.steps) if isinstance(step, MatmulStep)}
 
     def norm_after(self, place: int) -> Formula | None:
-        """The next step, if a norm in it is all that reads the product at `place`."""
+        """Returns the next step, if a norm in it is all that reads the matmul at `place`."""
         match self.steps[place : place + 2]:
-            case [Product(epilogue=Formula(root=root, writes=[out])), Formula() as after] if out.port is None:
+            case [MatmulStep(epilogue=Formula(root, _, [Buffer(port=None) as out])), Formula() as after]:
                 readers = [node for node in after.nodes if root in node.inputs]
                 others = any(out in step.reads for step in self.steps[place + 2 :])
                 if readers and not others and all(isinstance(node, Norm) for node in readers):
@@ -300,33 +288,33 @@ class Plan:
         return None
 
     def _operand(self, group: Fused) -> tuple[Node, str]:
-        """What a group's matmuls read from memory: they gather their experts' rows, and a store rounds."""
+        """Returns the node that a group's matmuls read, and its dtype. Loads dispatch, and stores round."""
         source, dtype = self.graph.expansion[group.source], "float32"
         stored = str(group.matmuls[0].w.values.dtype)
         while isinstance(source, Dispatch) or (stored == "bfloat16" and isinstance(source, Quantize)):
             source, dtype = source.x, stored if isinstance(source, Quantize) else dtype
         # A rounding on the way to a router would send tokens near a tie to other experts.
-        may_round = source in self._inputs or group not in self._choosing
+        may_round = source in self._inputs or group not in self._feeds_router
         return source, stored if stored == self.dtype and may_round else dtype
 
-    def _by_library(self, place: int, product: Product) -> ByLibrary:
-        panel, epilogue, after = product.panel, product.epilogue, self.norm_after(place)
+    def _cublas_step(self, place: int, matmul: MatmulStep) -> CublasStep:
+        panel, epilogue, after = matmul.panel, matmul.epilogue, self.norm_after(place)
         sums = tuple(Buffer(panel.width, round_up(panel.rows, ROW_ALIGNMENT)) for _ in panel.weights)
-        sources = epilogue.sources | dict(zip(epilogue.products, sums, strict=True))
+        sources = epilogue.sources | dict(zip(epilogue.matmuls, sums, strict=True))
         finish, widen = Formula(epilogue.root, sources, epilogue.writes), None
         if after:
             others = {node: buffer for node, buffer in after.sources.items() if node is not epilogue.root}
             finish = Formula(after.root, others | sources, after.writes)
-        if product.is_widened:
+        if matmul.is_widened:
             row, stored = Input("row", panel.depth), Buffer.scratch(panel.depth, panel.dtype)
             widen = Formula(row, {row: stored}, (Buffer.scratch(panel.depth),))
-        return ByLibrary(product, sums, finish, bool(after), widen)
+        return CublasStep(matmul, sums, finish, bool(after), widen)
 
-    def _step(self, stage: Stage) -> Step | None:
-        """None if nothing reads the stage. Those after it have said what they want."""
+    def _step(self, stage: Stage) -> PlanStep | None:
+        """Returns a stage's step, or None if no later step has asked for its result."""
         members = [self.graph.expansion[member] for member in stage.members]
         if members and isinstance(members[-1], Route):
-            return self._choice(members[-1])
+            return self._router(members[-1])
         while members and members[-1] not in self._wanted:
             members.pop()
         if not members:
@@ -341,29 +329,29 @@ class Plan:
         ]
         sources = {node: self._source(node) for node in needed}
         formula = Formula(root, sources, tuple(self._wanted[root].values()), matmuls)
-        choice = self._choice(root.route) if root.route else None
+        router = self._router(root.route) if root.route else None
         if not matmuls:
-            return replace(formula, picks=choice.picks if choice else None)
+            return replace(formula, expert_ids=router.expert_ids if router else None)
         assert isinstance(stage.nodes[0], Fused)
         source, dtype = self._operand(stage.nodes[0])
         panel = Panel(tuple(matmul.w for matmul in matmuls))
-        return Product(self._stored(source, dtype), panel, formula, choice)
+        return MatmulStep(self._stored(source, dtype), panel, formula, router)
 
     def _source(self, node: Node) -> Buffer:
         if isinstance(node, Route):
-            return self._choice(node).shares
+            return self._router(node).shares
         return self._inputs.get(node) or self._stored(node)
 
     def _stored(self, node: Node, dtype: str = "float32") -> Buffer:
         new = Buffer.scratch(node.width, dtype, node.route.width if node.route else 1)
         return self._wanted.setdefault(node, {}).setdefault(dtype, new)
 
-    def _choice(self, route: Route) -> Choice:
-        if route not in self._choices:
-            shares, picks = (Buffer(1, 1, copies=route.width) for _ in range(2))
-            visits = Buffer.scratch(route.experts)
-            self._choices[route] = Choice(route, self._stored(route.logits), shares, picks, visits)
-        return self._choices[route]
+    def _router(self, route: Route) -> RouterStep:
+        if route not in self._routers:
+            shares, expert_ids = (Buffer(1, 1, copies=route.width) for _ in range(2))
+            rows = Buffer.scratch(route.experts)
+            self._routers[route] = RouterStep(route, self._stored(route.logits), shares, expert_ids, rows)
+        return self._routers[route]
 
 
 def _refuse_unsupported(graph: Graph) -> None:

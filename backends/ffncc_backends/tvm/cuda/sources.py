@@ -1,4 +1,4 @@
-"""The source of every kernel that a graph's schedules may launch, from the cache or from TVM."""
+"""Gets the source of every kernel that a graph's schedules may launch, from the cache or from TVM."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from ffncc.cache import cached_build, digest
 from ffncc.ir import Graph
 from ffncc.ir.record import to_record
 from ffncc.support.errors import InputError
-from ffncc_backends.tvm.cuda.launch import Variant
+from ffncc_backends.tvm.cuda.launch import KernelSpec
 from ffncc_backends.tvm.cuda.plan import plans_for
 from ffncc_backends.tvm.cuda.tiles import OLDEST_ARCH
 
@@ -30,24 +30,23 @@ def arch_named(text: str) -> str:
 
 
 def shared_limit_of(arch: str | None) -> int:
-    """Without an architecture, that of the roomiest GPU."""
+    """Returns a thread block's most shared memory; without an architecture, that of the roomiest GPU."""
     return (_SHARED_KB.get(int(arch[3:]), _LEAST_SHARED_KB) if arch else max(_SHARED_KB.values())) << 10
 
 
 def sources_for(graph: Graph, shared_limit: int) -> dict[str, str]:
-    """By each kernel's name."""
-    variants = [variant for plan in plans_for(graph) for variant in Variant.every(plan, shared_limit)]
+    """Returns each kernel's source by its name."""
+    specs = [spec for plan in plans_for(graph) for spec in KernelSpec.every(plan, shared_limit)]
 
     def write() -> bytes:
         from ffncc_backends.tvm.cuda.codegen import generate  # TVM takes seconds to import.
 
-        return zlib.compress(json.dumps({variant.name: generate(variant) for variant in variants}).encode())
+        return zlib.compress(json.dumps({spec.name: generate(spec) for spec in specs}).encode())
 
-    key = digest(_generator_digest(), to_record(graph), [variant.name for variant in variants])
+    key = digest(_generator_digest(), to_record(graph), [spec.name for spec in specs])
     shapes = " ".join("×".join(map(str, matmul.w.shape)) for matmul in graph.matmuls)
-    return dict(
-        json.loads(zlib.decompress(cached_build(key, f"CUDA source {shapes or graph.d_model}", write)))
-    )
+    stored = cached_build(key, f"CUDA source {shapes or graph.d_model}", write)
+    return dict(json.loads(zlib.decompress(stored)))
 
 
 @functools.cache

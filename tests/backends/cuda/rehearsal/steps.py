@@ -1,6 +1,6 @@
 import time
 
 
-def sleep(step, settings):
-    time.sleep(step.tokens / 1000)
+def sleep(milliseconds):
+    time.sleep(milliseconds / 1000)
     return {"status": "passed", "detail": "slept"}

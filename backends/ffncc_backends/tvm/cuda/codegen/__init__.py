@@ -1,4 +1,4 @@
-"""CUDA source for one step of a plan, built as a TVM function. Architectures from sm_80 on share it."""
+"""Generates one kernel's CUDA source through TVM. Architectures from sm_80 on share it."""
 
 import os
 import threading
@@ -6,13 +6,13 @@ import threading
 import tvm
 from ffncc_backends.tvm.cuda.codegen import tir
 from ffncc_backends.tvm.cuda.codegen.epilogue import Epilogue
-from ffncc_backends.tvm.cuda.codegen.memory import Frame
-from ffncc_backends.tvm.cuda.codegen.pipeline import Pipeline
+from ffncc_backends.tvm.cuda.codegen.main_loop import MainLoop
+from ffncc_backends.tvm.cuda.codegen.memory import KernelFrame
 from ffncc_backends.tvm.cuda.codegen.route import Router
 from ffncc_backends.tvm.cuda.codegen.rows import run_row
-from ffncc_backends.tvm.cuda.codegen.share import Share
-from ffncc_backends.tvm.cuda.launch import QUADS_AT_ONCE, Header, Variant
-from ffncc_backends.tvm.cuda.plan import Choice, Formula, pointers
+from ffncc_backends.tvm.cuda.codegen.thread_block import ThreadBlock
+from ffncc_backends.tvm.cuda.launch import QUADS_AT_ONCE, CommonArguments, KernelSpec
+from ffncc_backends.tvm.cuda.plan import Formula, RouterStep, pointers
 from tvm.script import tirx as script
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder
@@ -37,45 +37,45 @@ using uint = unsigned;
 """
 
 
-def generate(variant: Variant) -> str:
+def generate(spec: KernelSpec) -> str:
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     with IRBuilder() as function, builder.prim_func():
         builder.func_attr(
             {
-                "global_symbol": variant.name,
+                "global_symbol": spec.name,
                 "target": target,
                 "calling_conv": int(tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH),
                 "tirx.launch_bounds_min_blocks_per_sm": 1,
             }
         )
-        kinds = {
-            name: "int64" if name in ("counters", "partial_sums") else "int32" for name in Header._fields
+        kinds = dict.fromkeys(CommonArguments._fields, "int32") | {
+            "counters": "int64",
+            "partial_sums": "int64",
         }
-        header = Header(*(_argument(name, kind) for name, kind in kinds.items()))
+        common = CommonArguments(*(_argument(name, kind) for name, kind in kinds.items()))
         addresses = {
             memory: _argument(f"{type(memory).__name__.lower()}_{place}", "int64")
-            for place, memory in enumerate(pointers(variant.step))
+            for place, memory in enumerate(pointers(spec.step))
         }
-        dtypes = {port: _argument(f"dtype_{place}", "int32") for place, port in enumerate(variant.ports)}
+        dtypes = {port: _argument(f"dtype_{place}", "int32") for place, port in enumerate(spec.ports)}
         with (
             builder.launch_thread("blockIdx.x", _MAX_GRID) as x,
             builder.launch_thread("blockIdx.y", _MAX_GRID) as y,
             builder.launch_thread("blockIdx.z", _MAX_GRID) as z,
-            builder.launch_thread("threadIdx.x", variant.threads) as thread,
+            builder.launch_thread("threadIdx.x", spec.threads) as thread,
         ):
             memory = builder.alloc_buffer((1,), "uint8", scope="shared.dyn", align=128, layout=None)
             shared = tir.cast(script.cuda.cvta_generic_to_shared(builder.address_of(memory[0])), "int32")
-            _body(
-                Frame(header, addresses, dtypes, (x, y, z), thread, variant.threads, tir.let(shared)), variant
-            )
+            frame = KernelFrame(common, addresses, dtypes, (x, y, z), thread, spec.threads, tir.let(shared))
+            _body(frame, spec)
     # TVM's simplifier is left out: it may reorder float arithmetic, and NVRTC folds the indices anyway.
-    module = tvm.tirx.transform.LowerIntrin()(tvm.IRModule({variant.name: function.get()}))
+    module = tvm.tirx.transform.LowerIntrin()(tvm.IRModule({spec.name: function.get()}))
     source = _source(module, target)
     return _PREAMBLE + source[source.index("__forceinline__") :]
 
 
 def _source(module: tvm.IRModule, target: tvm.target.Target) -> str:
-    """Where a driver is installed TVM also compiles the source, unless told not to. Others may want that."""
+    """Prints the module. Where a driver is installed, TVM would also compile it unless told not to."""
     with _environment:
         before = os.environ.get(_SOURCE_ONLY)
         os.environ[_SOURCE_ONLY] = "1"
@@ -92,22 +92,22 @@ def _argument(name: str, dtype: str) -> tir.Expr:
     return builder.arg(name, tvm.tirx.Var(name, dtype))
 
 
-def _body(frame: Frame, variant: Variant) -> None:
+def _body(frame: KernelFrame, spec: KernelSpec) -> None:
     _clear_counters(frame)
-    if isinstance(variant.step, Formula):
-        run_row(frame, variant.step, frame.block[0], frame.threads, QUADS_AT_ONCE)
-    elif isinstance(variant.step, Choice):
-        Router(frame, variant.step).run()
+    if isinstance(spec.step, Formula):
+        run_row(frame, spec.step, frame.block_index[0], frame.threads, QUADS_AT_ONCE)
+    elif isinstance(spec.step, RouterStep):
+        Router(frame, spec.step).run()
     else:
-        assert variant.tile
-        share = Share(frame, variant.step, variant.tile)
-        Pipeline(share).run()
-        Epilogue(share).run()
+        assert spec.tile
+        block = ThreadBlock(frame, spec.step, spec.tile)
+        MainLoop(block).run()
+        Epilogue(block).run()
 
 
-def _clear_counters(frame: Frame) -> None:
-    """Scratch memory is new for each call, and a launch of its own for this would be one too many."""
-    turns, _ = tir.divide(frame.header.to_clear + (frame.threads - 1 - frame.thread), frame.threads)
-    with tir.when(*(axis == 0 for axis in frame.block)), tir.loop(0, turns) as turn:
-        address = frame.header.counters + tir.wide(4 * (turn * frame.threads + frame.thread))
+def _clear_counters(frame: KernelFrame) -> None:
+    """Zeroes the counters of later launches. Scratch memory is new for each call, and this saves a launch."""
+    turns, _ = tir.divide(frame.common.to_clear + (frame.threads - 1 - frame.thread), frame.threads)
+    with tir.when(*(axis == 0 for axis in frame.block_index)), tir.loop(0, turns) as turn:
+        address = frame.common.counters + tir.wide(4 * (turn * frame.threads + frame.thread))
         tir.store("global", address, [tir.constant(0, "uint32")])

@@ -5,7 +5,7 @@ nothing and writes zeros, which masks every edge without a branch.
 """
 
 from ffncc_backends.tvm.cuda.codegen import tir
-from ffncc_backends.tvm.cuda.codegen.share import Share
+from ffncc_backends.tvm.cuda.codegen.thread_block import ThreadBlock
 from ffncc_backends.tvm.cuda.codegen.tir import Expr
 from ffncc_backends.tvm.cuda.plan import DTYPES
 from ffncc_backends.tvm.cuda.tiles import LINE_BYTES, weight_line_bytes
@@ -14,23 +14,19 @@ CHUNK = 16  # bytes that a thread copies or loads at once
 
 
 def swizzle(row: Expr, chunk: Expr, line_bytes: int) -> Expr:
-    """Where a chunk lies in its line. No two of eight rows share a bank, nor of four that take two chunks."""
+    """Places a chunk in its line, so that no two of eight rows share a bank, nor of four with two chunks."""
     return (chunk ^ (row % 4 * 2 + row // 4 % 2 if line_bytes == LINE_BYTES else row // 2 % 4)) * CHUNK
 
 
 class Copier:
-    """Of `count` rows, from `target` on in a stage. A thread takes its `row` plus each of `offsets`."""
+    """Copies `count` rows into a stage, from `target` on. A thread takes its `row` plus each of `offsets`."""
 
-    def __init__(self, share: Share, count: int, line_bytes: int, row_bytes: int, target: int) -> None:
-        self.lines, self.count, self.line_bytes, self.row_bytes = (
-            share.tile.lines,
-            count,
-            line_bytes,
-            row_bytes,
-        )
+    def __init__(self, block: ThreadBlock, count: int, line_bytes: int, row_bytes: int, target: int) -> None:
+        self.lines, self.count = block.tile.lines, count
+        self.line_bytes, self.row_bytes = line_bytes, row_bytes
         chunks = line_bytes // CHUNK
-        place, chunk = share.frame.thread // chunks, share.frame.thread % chunks
-        self.row, self.at_once = place % count, share.tile.threads // chunks
+        place, chunk = block.frame.thread // chunks, block.frame.thread % chunks
+        self.row, self.at_once = place % count, block.tile.threads // chunks
         self.offsets = range(0, count, self.at_once)
         self.byte = tir.let(place // count * line_bytes + chunk * CHUNK)
         self.target = tir.let(target + place * line_bytes + swizzle(place, chunk, line_bytes))
@@ -63,13 +59,13 @@ class Copier:
 
 
 class WeightCopier(Copier):
-    def __init__(self, share: Share) -> None:
-        panel, columns = share.product.panel, share.columns
+    def __init__(self, block: ThreadBlock) -> None:
+        panel, columns = block.matmul.panel, block.columns
         pitch = panel.pitch * DTYPES[panel.dtype]
-        super().__init__(share, share.tile.rows, weight_line_bytes(share.product), pitch, 0)
-        column = tir.let(share.row_tile * columns + self.row % columns)
-        row = tir.wide(share.expert) * panel.rows + tir.wide(self.row // columns * panel.width + column)
-        first = tir.let(share.frame.addresses[panel] + row * pitch + tir.wide(self.byte))
+        super().__init__(block, block.tile.rows, weight_line_bytes(block.matmul), pitch, 0)
+        column = tir.let(block.row_tile * columns + self.row % columns)
+        row = tir.wide(block.expert) * panel.rows + tir.wide(self.row // columns * panel.width + column)
+        first = tir.let(block.frame.addresses[panel] + row * pitch + tir.wide(self.byte))
         if panel.width % columns:
             self.rows = tir.let(panel.width - column)
         for offset in self.offsets:
@@ -78,24 +74,23 @@ class WeightCopier(Copier):
 
 
 class TokenCopier(Copier):
-    def __init__(self, share: Share) -> None:
-        product, tile, operand = share.product, share.tile, share.product.operand
-        size, target = DTYPES[operand.dtype], tile.lines * tile.rows * weight_line_bytes(product)
-        super().__init__(share, tile.tokens, LINE_BYTES, operand.width * size, target)
-        start, pitch = share.frame.addresses[operand] + tir.wide(self.byte), operand.pitch * size
-        self.rows = tir.let(share.live - self.row)
-        self._gathered = (tir.let(start), pitch) if product.choice else None
-        first = tir.let(start + tir.wide(share.first_token + self.row) * pitch)
+    def __init__(self, block: ThreadBlock) -> None:
+        matmul, tile, operand = block.matmul, block.tile, block.matmul.operand
+        size, target = DTYPES[operand.dtype], tile.lines * tile.rows * weight_line_bytes(matmul)
+        super().__init__(block, tile.tokens, LINE_BYTES, operand.width * size, target)
+        start, pitch = block.frame.addresses[operand] + tir.wide(self.byte), operand.pitch * size
+        self.rows = tir.let(block.live - self.row)
+        self._gathered = (tir.let(start), pitch) if matmul.router else None
+        first = tir.let(start + tir.wide(block.first_token + self.row) * pitch)
         for offset in self.offsets:
             source = first + tir.wide(offset * pitch)
-            if product.choice:
-                source, _ = tir.divide(
-                    share.row(self.row + offset), product.choice.route.width // operand.copies
-                )
+            if matmul.router:
+                repeats = matmul.router.route.width // operand.copies
+                source, _ = tir.divide(block.row(self.row + offset), repeats)
             self.sources[offset] = source, offset
 
     def _address(self, source: Expr, done: Expr) -> Expr:
-        """Among experts a source is a row's number. Its address would take a register more, and spill."""
+        """Among experts, a source is a row's number: its address would take a register more, and spill."""
         if not self._gathered:
             return super()._address(source, done)
         start, pitch = self._gathered

@@ -5,26 +5,28 @@ from collections.abc import Callable
 
 from ffncc.ir.routing import NORMALIZE_EPS
 from ffncc_backends.tvm.cuda.codegen import tir
-from ffncc_backends.tvm.cuda.codegen.memory import Frame
+from ffncc_backends.tvm.cuda.codegen.memory import KernelFrame
 from ffncc_backends.tvm.cuda.codegen.tir import Expr
-from ffncc_backends.tvm.cuda.plan import Choice
+from ffncc_backends.tvm.cuda.plan import RouterStep
 
 
 class Router:
-    def __init__(self, frame: Frame, choice: Choice) -> None:
-        self.frame, self.choice, self.rule = frame, choice, choice.route.rule
-        self.experts = choice.route.experts
+    """Scores one token's experts, and adds its rows to the lists of those that it chose."""
+
+    def __init__(self, frame: KernelFrame, step: RouterStep) -> None:
+        self.frame, self.step, self.rule = frame, step, step.route.rule
+        self.experts = step.route.experts
         self.expert = tir.let(tir.smaller(frame.thread, self.experts - 1))
         self.exchanges = 0
 
     def run(self) -> None:
-        frame, choice, rule, token = self.frame, self.choice, self.rule, self.frame.block[0]
+        frame, step, rule, token = self.frame, self.step, self.rule, self.frame.block_index[0]
         everyone, zero = (0, self.experts, 1), tir.constant(0)
         column = tir.wide(4 * self.expert)
-        row = frame.addresses[choice.logits] + tir.wide(token) * (4 * choice.logits.pitch)
+        row = frame.addresses[step.logits] + tir.wide(token) * (4 * step.logits.pitch)
         merit = score = self._score(tir.loaded("global", row + column))
-        if choice.route.bias:
-            merit = score + tir.loaded("global", frame.addresses[choice.route.bias] + column)
+        if step.route.bias:
+            merit = score + tir.loaded("global", frame.addresses[step.route.bias] + column)
         if rule.groups > 1:
             size = self.experts // rule.groups
             first = self.expert // size * size
@@ -38,15 +40,13 @@ class Router:
             score = score / (total + tir.constant(NORMALIZE_EPS))
 
         with tir.when(rank < rule.top_k, frame.thread < self.experts):
-            visit = tir.let(token * rule.top_k + rank)
-            for table, value in {
-                choice.shares: score * tir.constant(rule.scale),
-                choice.picks: self.expert,
-            }.items():
-                tir.store("global", frame.addresses[table] + tir.wide(visit) * 4, [value])
+            routed = tir.let(token * rule.top_k + rank)
+            share = score * tir.constant(rule.scale)
+            for table, value in ((step.shares, share), (step.expert_ids, self.expert)):
+                tir.store("global", frame.addresses[table] + tir.wide(routed) * 4, [value])
             # The order of a list varies between runs, but no row's result depends on its place.
-            place = self.expert * frame.header.tokens + tir.take_ticket(frame.counter(self.expert))
-            tir.store("global", frame.addresses[choice.visits] + tir.wide(place) * 4, [visit])
+            place = self.expert * frame.common.tokens + tir.take_ticket(frame.counter(self.expert))
+            tir.store("global", frame.addresses[step.expert_rows] + tir.wide(place) * 4, [routed])
 
     def _score(self, logit: Expr) -> Expr:
         one, everyone = tir.constant(1), (0, self.experts, 1)
@@ -60,7 +60,7 @@ class Router:
         return self._fold(value, among, tir.constant(0), lambda total, other, _: total + other)
 
     def _rank(self, value: Expr, own: Expr, among: tuple[Expr, int, int]) -> Expr:
-        """How many beat this thread's value. NaN comes last, so that no two ranks are ever equal."""
+        """Counts the values that beat this thread's. NaN comes last, so that no two ranks are ever equal."""
         value = tir.let(tir.library("fmaxf", value, tir.constant(-math.inf)))
 
         def count(ahead: Expr, other: Expr, expert: Expr) -> Expr:
@@ -76,7 +76,7 @@ class Router:
         merge: Callable[[Expr, Expr, Expr], Expr],
         dtype: str = "float32",
     ) -> Expr:
-        """Show `value` to the block, and merge those of the experts `among` = (first, count, stride)."""
+        """Shows `value` to the block, and merges those of the experts `among` = (first, count, stride)."""
         words = self.frame.shared + 4 * self.frame.threads * self.exchanges
         self.exchanges += 1
         tir.store("shared", words + 4 * self.frame.thread, [value])

@@ -1,4 +1,4 @@
-"""A few words for writing a kernel with TVM's builder. Each adds to the function being built.
+"""Helpers for writing a kernel with TVM's builder. Each adds to the function being built.
 
 Addresses are plain integers, and every access is a PTX instruction, so each load and store has the
 width that is written here.
@@ -21,7 +21,7 @@ PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 let = builder.Bind
 select = tirx.Select
-smaller, larger, all_of = tirx.min, tirx.max, tirx.all
+smaller, all_of = tirx.min, tirx.all
 unrolled = builder.unroll
 
 
@@ -30,7 +30,7 @@ def constant(value: float, dtype: str = "float32") -> Expr:
 
 
 def opaque(value: float) -> Expr:
-    """Any float32 number, by its bits. TVM would fold `x * 0` to 0, and refuse `x / 0`."""
+    """Makes a float32 constant from its bits. TVM would fold `x * 0` to 0, and refuse `x / 0`."""
     with np.errstate(over="ignore"):
         return let(as_float(constant(int(np.float32(value).view(np.uint32)), "uint32")))
 
@@ -40,12 +40,12 @@ def cast(value: Expr, dtype: str) -> Expr:
 
 
 def wide(value: Expr) -> Expr:
-    """For offsets into global memory, which can pass 2^31."""
+    """Casts to int64, since offsets into global memory can pass 2^31."""
     return cast(value, "int64")
 
 
 def divide(count: Expr, size: Expr) -> tuple[Expr, Expr]:
-    """Quotient and remainder of numbers that are not negative."""
+    """Returns the quotient and remainder of numbers that are not negative."""
     return let(tirx.truncdiv(count, size)), let(tirx.truncmod(count, size))
 
 
@@ -58,7 +58,7 @@ def as_word(value: Expr) -> Expr:
 
 
 def library(function: str, *arguments: Expr, dtype: str = "float32") -> Expr:
-    """A function of CUDA's maths library, at its full accuracy."""
+    """Calls a function of CUDA's maths library, at its full accuracy."""
     return builder.call_pure_extern(dtype, function, *arguments)
 
 
@@ -84,11 +84,8 @@ def loop(start: Expr, stop: Expr, unroll: int = 1) -> Any:
 
 @contextmanager
 def when(*conditions: Expr) -> Iterator[None]:
-    """With no conditions, always."""
-    if conditions:
-        with builder.If(all_of(*conditions)), builder.Then():
-            yield
-    else:
+    """Builds code that runs only if all conditions hold."""
+    with builder.If(all_of(*conditions)), builder.Then():
         yield
 
 
@@ -102,7 +99,7 @@ def ptx(instruction: str, *operands: Expr) -> None:
 
 
 def computed(instruction: str, *operands: Expr, dtype: str = "float32") -> Expr:
-    """The result of an instruction that has one."""
+    """Emits an instruction, and returns its result."""
     result = registers(1, dtype)
     ptx(instruction, result[0], *operands)
     return result[0]
@@ -113,7 +110,7 @@ def barrier() -> None:
 
 
 def from_lane(value: Expr, distance: int) -> Expr:
-    """`value` as the lane has it whose number differs by the bit `distance`."""
+    """Fetches `value` from the lane whose number differs by the bit `distance`."""
     return let(builder.tvm_warp_shuffle_xor(constant(2**32 - 1, "uint32"), value, distance, 32, 32))
 
 
@@ -143,14 +140,14 @@ def store(space: str, address: Expr, values: Sequence[Expr], bits: int = 32) -> 
 
 
 def take_ticket(address: Expr) -> Expr:
-    """Add one to a counter, and give its old value. It publishes earlier stores, and sees those of others."""
+    """Adds one to a counter, and returns its old value. It publishes earlier stores, and sees others'."""
     one = constant(1, "uint32")
     instruction = "atom.acq_rel.gpu.global.add.u32"
     return cast(computed(instruction, pointer("global", address), one, dtype="uint32"), "int32")
 
 
 def widen(word: Expr, half: int, dtype: str) -> Expr:
-    """The low or high 16-bit number in a word, as float32."""
+    """Converts the low or high 16-bit number in a word to float32."""
     sixteen = constant(16, "uint32")
     if dtype == "bfloat16":
         return as_float(word & constant(0xFFFF0000, "uint32") if half else word << sixteen)
@@ -158,5 +155,5 @@ def widen(word: Expr, half: int, dtype: str) -> Expr:
 
 
 def narrow(low: Expr, high: Expr, dtype: str) -> Expr:
-    """Two float32 numbers, rounded to 16 bits each, in one word."""
+    """Rounds two float32 numbers to 16 bits each, in one word."""
     return computed(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", high, low, dtype="uint32")

@@ -1,4 +1,4 @@
-"""A block's weights in a GPU's memory."""
+"""Uploads a block's weights to a GPU, and downloads them again."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ import numpy as np
 
 from ffncc.ir import Array, Graph, Weight
 from ffncc_backends.tvm.cuda.driver import Gpu
-from ffncc_backends.tvm.cuda.plan import Memory, Panel, Plan, pointers
+from ffncc_backends.tvm.cuda.plan import LaunchPlan, Memory, Panel, pointers
 
 
-class ResidentWeights:
-    """Vectors are float32. Matrices keep their dtype, and one copy serves our kernels and cuBLASLt."""
+class DeviceWeights:
+    """A block's weights on a GPU. Vectors are float32; one copy of each matrix serves us and cuBLASLt."""
 
-    def __init__(self, gpu: Gpu, plan: Plan, graph: Graph) -> None:
+    def __init__(self, gpu: Gpu, plan: LaunchPlan, graph: Graph) -> None:
         self._gpu, self._stand_ins = gpu, plan.graph.weights
         self._names = [weight.name for weight in graph.weights]
         self.addresses: dict[Memory, int] = {}
@@ -53,7 +53,7 @@ class ResidentWeights:
 
 
 def _matrices(panel: Panel) -> Iterator[tuple[Weight, tuple[int, ...], int, Array]]:
-    """Each one's weight, its expert's index there, its offset in the panel, and room for it on the host."""
+    """Yields each matrix's weight, its expert's index, its offset in the panel, and a host buffer for it."""
     first = panel.weights[0]
     padded, offset = np.zeros((panel.width, panel.pitch), first.values.dtype), 0
     for expert in np.ndindex(first.shape[:-2]):

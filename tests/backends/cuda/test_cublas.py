@@ -8,8 +8,8 @@ import pytest
 import ffncc
 from ffncc import ir
 from ffncc.tuning import recall, tune
-from ffncc_backends.tvm.cuda.launch import LibraryCall
-from ffncc_backends.tvm.cuda.schedules import ESTIMATED_TILE, LIBRARY
+from ffncc_backends.tvm.cuda.launch import CublasLaunch
+from ffncc_backends.tvm.cuda.schedules import CUBLAS, ESTIMATED_TILE
 from tests.backends.cuda.graphs import BFLOAT16, default_call, error_of, force, kernel_for, lowered
 from tests.backends.cuda.test_graphs import between_attention_calls, errors_of, slices_and_joins
 from tests.blocks import DENSE_FORMS, Parts, make_graph
@@ -41,7 +41,7 @@ def test_it_serves_any_graph(gpu, make):
 @pytest.mark.parametrize("precision", [None, BFLOAT16], ids=str)
 def test_unmeasured_every_dense_matmul_is_the_librarys(emulator, installed, precision):
     kernel = kernel_for(lowered(make_graph("mixtral"), precision), installed, ours=False)
-    assert all(tiles_of(kernel, n) == [LIBRARY, ESTIMATED_TILE, ESTIMATED_TILE] for n in kernel.token_ranges)
+    assert all(tiles_of(kernel, n) == [CUBLAS, ESTIMATED_TILE, ESTIMATED_TILE] for n in kernel.token_ranges)
     f = ffncc.compile(make_graph("bert"), target="cuda", tolerance=1e-2 if precision else 1e-5)
     before = emulator.controls.count_library_matmuls()
     f(np.ones(24))
@@ -58,20 +58,20 @@ def test_our_tiles_are_the_default_where_they_were_measured_to_win(emulated, nam
     kernel = kernel_for(lowered(make_graph("llama", dtype=np.float16)), emulated, ours=False)
     for program, most in ((kernel, in_float32), (kernel.narrow["float16"], in_16_bits)):
         for tokens in program.token_ranges:
-            assert tiles_of(program, tokens) == [ESTIMATED_TILE if tokens <= most else LIBRARY] * 2
+            assert tiles_of(program, tokens) == [ESTIMATED_TILE if tokens <= most else CUBLAS] * 2
 
 
 def test_16_bit_weights_are_widened_for_it(gpu):
     graph = make_graph("llama", 21, 18, dtype=np.float16)
     kernel = kernel_for(lowered(graph), gpu, ours=False)
-    force(kernel, 3, LIBRARY)
+    force(kernel, 3, CUBLAS)
     assert error_of(kernel, graph, 3) < 5e-6
 
 
 def test_it_mixes_with_our_tiles_split_sums_and_tails(gpu):
     graph = make_graph("bert", 37, 301)
     kernel = kernel_for(lowered(graph), gpu)
-    for up, down in itertools.permutations((LIBRARY, 0)):
+    for up, down in itertools.permutations((CUBLAS, 0)):
         kernel.set_schedule(8, {"tile_1": up, "splits_1": 2, "tile_2": down, "splits_2": 2})
         assert error_of(kernel, graph, 3) < 5e-6
 
@@ -85,10 +85,10 @@ def test_a_router_that_reads_x_still_has_its_counters_cleared(gpu):
 @pytest.mark.parametrize(("form", "expected"), [("bare", "LkL"), ("bert", "LkLk"), ("llama", "kLkLk")])
 def test_no_kernel_follows_it_that_has_nothing_to_do(emulated, form, expected):
     call = default_call(kernel_for(lowered(make_graph(form)), emulated).plan, 5, "float32", ours=False)
-    assert "".join("L" if isinstance(launch, LibraryCall) else "k" for launch in call.launches) == expected
+    assert "".join("L" if isinstance(launch, CublasLaunch) else "k" for launch in call.launches) == expected
 
 
-@pytest.mark.parametrize(("ours_is_faster", "expected"), [(True, ESTIMATED_TILE), (False, LIBRARY)])
+@pytest.mark.parametrize(("ours_is_faster", "expected"), [(True, ESTIMATED_TILE), (False, CUBLAS)])
 def test_only_a_measured_win_replaces_it_and_only_in_that_range(
     emulated, tmp_path, monkeypatch, ours_is_faster, expected
 ):
@@ -96,10 +96,10 @@ def test_only_a_measured_win_replaces_it_and_only_in_that_range(
     graph = lowered(make_graph("linear", 24, 9))
     kernel = kernel_for(graph, emulated, ours=False)
     assert kernel.time(3) == pytest.approx(2e-3)  # The emulator's clock ticks once for each launch.
-    monkeypatch.setattr(kernel, "choices", lambda tokens: {"tile_1": (LIBRARY, ESTIMATED_TILE, 0)})
-    timer = None if ours_is_faster else lambda tokens: 2 - (tiles_of(kernel, tokens) == [LIBRARY])
+    monkeypatch.setattr(kernel, "choices", lambda tokens: {"tile_1": (CUBLAS, ESTIMATED_TILE, 0)})
+    timer = None if ours_is_faster else lambda tokens: 2 - (tiles_of(kernel, tokens) == [CUBLAS])
     tune(kernel, 1000, lambda count: error_of(kernel, graph, count) < 1e-5, tokens=3, timer=timer)
     later = kernel_for(graph, emulated, ours=False)
     monkeypatch.setattr(later, "tuning_key", kernel.tuning_key)
     recall(later)
-    assert (tiles_of(later, 8), tiles_of(later, 9)) == ([expected], [LIBRARY])
+    assert (tiles_of(later, 8), tiles_of(later, 9)) == ([expected], [CUBLAS])

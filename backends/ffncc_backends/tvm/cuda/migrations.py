@@ -1,4 +1,4 @@
-"""Tuning records that ffncc 0.1.0 wrote for a GPU."""
+"""Reads the tuning records that ffncc 0.1.0 wrote for a GPU."""
 
 from contextlib import suppress
 
@@ -6,15 +6,16 @@ from ffncc.backend import Schedule
 from ffncc.cache import digest
 from ffncc_backends.tvm.cuda import tiles
 from ffncc_backends.tvm.cuda.driver import Gpu
-from ffncc_backends.tvm.cuda.plan import Plan
+from ffncc_backends.tvm.cuda.plan import LaunchPlan
 from ffncc_backends.tvm.migrations import released_record
 
 
-def released_schedules(plan: Plan, gpu: Gpu) -> dict[int, Schedule]:
-    """By range, with this plan's names for the knobs. A record may have been edited, and hold anything."""
-    device = gpu.name, gpu.arch, gpu.processors, repr((tiles.EXACT_TILES, tiles.ROUNDED_TILES))
+def released_schedules(plan: LaunchPlan, gpu: Gpu) -> dict[int, Schedule]:
+    """Returns a record's schedules by range, under this plan's knob names. Their values are unchecked."""
+    offered = repr((tiles.EXACT_TILES, tiles.ROUNDED_TILES)).replace("TileShape", "Tile")  # as 0.1.0 named it
+    device = gpu.name, gpu.arch, gpu.processors, offered
     groups, stored = released_record(plan.graph, lambda record: digest("cuda", record, *device))
-    places = {weight: place for place, step in plan.products.items() for weight in step.panel.weights}
+    places = {weight: place for place, step in plan.matmuls.items() for weight in step.panel.weights}
     names = [f"{knob}_{places[group.matmuls[0].w]}" for group in groups for knob in ("splits", "tile")]
     schedules: dict[int, Schedule] = {}
     with suppress(ValueError):
