@@ -12,6 +12,12 @@ def _as_number(comparison: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr
     return lambda a, b: tir.select(comparison(a, b), tir.constant(1), tir.constant(0))
 
 
+def _is_nan(x: Expr) -> Expr:
+    """Tests the bits: TVM folds `x != x`, and CUDA 13.0 builds `|x| >= 0` as true even for NaN."""
+    magnitude = tir.as_word(x) & tir.constant(0x7FFFFFFF, "uint32")
+    return _as_number(operator.gt)(magnitude, tir.constant(0x7F800000, "uint32"))
+
+
 def _in_float64(function: str, *operands: Expr) -> Expr:
     """Calls the float64 routine, since the float32 one can miss a whole result by a bit or two."""
     wide = (tir.cast(operand, "float64") for operand in operands)
@@ -33,9 +39,7 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "less": _as_number(operator.lt),
     "less_equal": _as_number(operator.le),
     "equal": _as_number(operator.eq),
-    "isnan": lambda x: tir.select(
-        tir.library("fabsf", x) >= tir.constant(0), tir.constant(0), tir.constant(1)
-    ),
+    "isnan": _is_nan,
     "where": lambda condition, then, otherwise: tir.select(condition == tir.constant(0), otherwise, then),
     "power": partial(_in_float64, "pow"),
     **{name: partial(_in_float64, name) for name in ("log2", "log10", "cbrt", "hypot")},
