@@ -61,6 +61,12 @@ def test_our_tiles_are_the_default_where_they_were_measured_to_win(emulated, nam
             assert tiles_of(program, tokens) == [ESTIMATED_TILE if tokens <= most else CUBLAS] * 2
 
 
+def test_in_16_bits_a_matmul_that_would_also_normalise_soon_goes_to_it(emulated):
+    emulated.name = "NVIDIA H100 80GB HBM3"
+    program = kernel_for(lowered(make_graph("sandwich"), BFLOAT16), emulated, ours=False)
+    assert [tiles_of(program, n) for n in (8, 9)] == [[ESTIMATED_TILE] * 2, [ESTIMATED_TILE, CUBLAS]]
+
+
 def test_16_bit_weights_are_widened_for_it(gpu):
     graph = make_graph("llama", 21, 18, dtype=np.float16)
     kernel = kernel_for(lowered(graph), gpu, ours=False)

@@ -115,7 +115,7 @@ def test_a_tail_wider_than_a_warp_can_hold(build):
     norms = {name: parts.norm(name, "layer", width) for name in ("pre_norm", "post_norm")}
     graph = Block(width, parts.ffn(width, 4, "relu"), "x", **norms).graph()
     kernel = build(graph)
-    assert kernel.plan.has_tail
+    assert any(step.tail for step in kernel.plan.matmuls.values())
     assert error_of(kernel, graph, 5) < EXACT
 
 

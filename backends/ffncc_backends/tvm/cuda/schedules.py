@@ -19,12 +19,13 @@ _WIDENING_DOMINATES = 256
 # Measured on an H100: our tiles beat cuBLASLt at float32 accuracy at any count, and in 16 bits up to this.
 # The other names are the same chip. An H20 is sm_90 too, but its tensor cores are far slower.
 _MEASURED_GPUS, _FASTER_IN_16_BITS = re.compile("H100|H200|H800"), 64
+_FASTER_WITH_A_TAIL = 8  # One multiprocessor normalises a whole tile of tokens, which soon loses the lead.
 
 
 def _beats_cublas(step: MatmulStep, tokens: int, gpu: Gpu) -> bool:
     """Says whether our tiles are the better choice before any tuning."""
     if _MEASURED_GPUS.search(gpu.name):
-        return step.is_float32 or tokens <= _FASTER_IN_16_BITS
+        return step.is_float32 or tokens <= (_FASTER_WITH_A_TAIL if step.tail else _FASTER_IN_16_BITS)
     return step.is_widened and tokens <= _WIDENING_DOMINATES
 
 
