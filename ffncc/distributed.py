@@ -167,7 +167,7 @@ class _JointReference(Reference):
 
 def _signatures(rows: Array) -> Array:
     """Returns a number for each token, which travels with the all-reduce to show whether inputs agree."""
-    return np.asarray(rows @ _direction(rows.shape[-1]))
+    return rows @ _direction(rows.shape[-1])
 
 
 @cache

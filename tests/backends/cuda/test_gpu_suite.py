@@ -1,4 +1,4 @@
-"""The folder for a first hour on a GPU, and its program, rehearsed on the emulator."""
+"""The GPU suite's folder, and its program, rehearsed on the emulator."""
 
 import json
 import os
