@@ -68,9 +68,10 @@ def answer_file(model: CompiledModel, path: Path, output: Path | None, as_json: 
     answers = (answer for _, answer in answered())
     if output:
         with atomic_write(output) as file:
-            _write_npz(file, answers) if interface.answers_tokens else _write_npy(
-                file, answers, interface.width
-            )
+            if interface.answers_tokens:
+                _write_npz(file, answers)
+            else:
+                _write_npy(file, answers, interface.width)
         shape = (count, None, interface.width) if interface.answers_tokens else (count, interface.width)
         if as_json:
             print_json({"shape": shape, "file": str(output), "blank_lines": blank})

@@ -12,6 +12,10 @@ A shipped build whose weights are stored in another target's layout also exports
 
     void ffncc_repack(const Copy *, int64_t count, void *const memories[4]);
 
+A whole model also exports this, which gives the scratch that a call needs beyond what its build states:
+
+    void ffncc_scratch(Block *, void *const *ports, int64_t texts, int64_t threads, int64_t *bytes);
+
 A host's attention exports `ffncc_run`, which takes the number of queries, `ffncc_work`, and:
 
     void ffncc_scratch(void *const *ports, int64_t threads, int64_t *bytes);
@@ -80,7 +84,7 @@ class Flow(IntEnum):
 class ModelSetting(IntEnum):
     """The first of a whole model's settings, which its callers read."""
 
-    TOKEN_SCRATCH = 0  # bytes more for each thread, for each token of the longest text with its cache
+    SCRATCH_FUNCTION = 0  # where ffncc_scratch is, from ffncc_work
     PAGE_BYTES = 1  # of a cache, for each PAGE_KEYS tokens; 0 if the model has no cache
     ANSWERS_TEXTS = 2  # whether an answer is one row for a whole text
 

@@ -125,11 +125,11 @@ class NativeCode:
         return self.loaded.function("ffncc_run", 5)
 
     def _enter(self, ports: bytes, count: int, more_scratch: int = 0) -> None:
-        """Calls `ffncc_run`. Each thread gets `more_scratch` bytes beyond what the build states."""
+        """Calls `ffncc_run`. The call gets `more_scratch` bytes beyond what the build states."""
         entry, build, threads = self._entry, self.build, self.threads
         if self._pool.threads < threads and not self._borrowed:
             self._pool.grow(threads, self.loaded)
-        scratch = take_scratch(build.shared_scratch + threads * (build.thread_scratch + more_scratch))
+        scratch = take_scratch(build.shared_scratch + threads * build.thread_scratch + more_scratch)
         entry(self._address, ports, count, threads, scratch[1])
         SPARE_SCRATCH.append(scratch)
 

@@ -1,8 +1,10 @@
 """The kernel that runs a whole model's machine code, and a language model's cache of keys and values."""
 
+import ctypes
 import dataclasses
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,19 +61,25 @@ class NativeModel(NativeCode):
         """A copy has this target's code. For CPUs of other kinds, each should load the saved file."""
         return _unpickled, (self.build, self.threads)
 
-    def __call__(self, batch: Batch) -> Array:
-        texts = len(batch.offsets) - 1
-        rows = texts if self.build.settings[ModelSetting.ANSWERS_TEXTS] else len(batch.ids)
-        longest = len(batch.ids) if texts == 1 else int(batch.lengths.max())
-        return self._answers(batch, rows, longest, Flow.ANSWERS)
+    def use(self, build: Build) -> None:
+        super().use(build)
+        vars(self).pop("_measure_scratch", None)
 
-    def _answers(
-        self, batch: Batch, rows: int, longest: int, flow: Flow, caches: int = 0, best: int = 0
-    ) -> Array:
+    @cached_property
+    def _measure_scratch(self) -> Callable[..., None]:
+        return self.loaded.function("ffncc_scratch", 5)
+
+    def __call__(self, batch: Batch) -> Array:
+        rows = len(batch) if self.build.settings[ModelSetting.ANSWERS_TEXTS] else len(batch.ids)
+        return self._answers(batch, rows, Flow.ANSWERS)
+
+    def _answers(self, batch: Batch, rows: int, flow: Flow, caches: int = 0, best: int = 0) -> Array:
         answers = np.empty((rows, self.build.ports.outputs[0]), FLOAT32)
         arrays = map(data_pointer, (batch.ids, batch.types, batch.offsets, answers))
         ports = _pack_ports(*arrays, batch.prompt_tokens, caches, flow, best)
-        self._enter(ports, len(batch), longest * self.build.settings[ModelSetting.TOKEN_SCRATCH])
+        texts, scratch = len(batch), ctypes.c_int64()
+        self._measure_scratch(self._address, ports, texts, self.threads, ctypes.addressof(scratch))
+        self._enter(ports, texts, scratch.value)
         return answers
 
     def new_cache(self) -> PagedCache:
@@ -90,7 +98,7 @@ class NativeModel(NativeCode):
             cache.reserve(length)
         table = np.array([(cache.address, cache.length) for cache in caches], np.int64)
         flow = Flow.BEST_LOGITS if best else Flow.NEXT_LOGITS
-        logits = self._answers(batch, len(caches), max(lengths), flow, data_pointer(table), best)
+        logits = self._answers(batch, len(caches), flow, data_pointer(table), best)
         for cache, length in zip(caches, lengths, strict=True):
             cache.length = length
         return logits

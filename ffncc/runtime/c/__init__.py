@@ -22,7 +22,7 @@ def host_source(*more: str) -> str:
     """The text of system.c and the named files, after the constants that they share with Python."""
     constants = {
         **{f"BLOCK_{field.name}": field.value for field in abi.BlockField},
-        **{f"MODEL_{field.name}": field.value for field in (*abi.ModelPort, abi.ModelSetting.TOKEN_SCRATCH)},
+        **{f"MODEL_{field.name}": field.value for field in (*abi.ModelPort, *abi.ModelSetting)},
         "MODEL_PORTS": len(abi.ModelPort),
         "POOL_BYTES": abi.POOL_BYTES,
         "POOL_STOP": abi.PoolField.STOP.value,

@@ -92,11 +92,11 @@ static host_block *host_open(const host_build *build, const void *code, const vo
   return ready ? block : NULL;
 }
 
-/* Each thread gets `more` bytes of scratch than the build names. Gives 0 if memory or a thread is refused. */
+/* The call gets `more` bytes of scratch than the build names. Gives 0 if memory or a thread is refused. */
 static int host_run_with(host_block *block, const void *const *ports, int64_t count, size_t more) {
   typedef void (*entry)(void *, const void *const *, int64_t, int64_t, void *);
   if (!host_grow(block->threads)) return 0;
-  size_t bytes = sizeof(host_scratch) + block->build.shared_scratch + block->threads * (block->build.thread_scratch + more);
+  size_t bytes = sizeof(host_scratch) + block->build.shared_scratch + block->threads * block->build.thread_scratch + more;
   host_scratch *scratch = __atomic_exchange_n(&block->spare_scratch, NULL, __ATOMIC_ACQ_REL);
   if (!scratch || scratch->bytes < bytes) {
     host_free_scratch(scratch);

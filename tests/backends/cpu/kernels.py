@@ -1,11 +1,16 @@
 """Kernels built straight from the backend, with a chosen precision and no check in between."""
 
+import ctypes
+import mmap
+
+import numpy as np
 import pytest
 
 from ffncc.ir import Format, Precision
 from ffncc.passes import pipeline
 from ffncc.passes.driver import run_passes
 from ffncc.passes.quantize import Rounding
+from ffncc.runtime.memory import address_of, libc
 from ffncc.runtime.targets import TARGETS, find_target
 from ffncc_backends.tvm.cpu.kernel import CpuKernel
 from tests.backends.cpu import emulation
@@ -18,6 +23,16 @@ INT4 = Precision(Format("int8"), Format("int4"))
 
 # Prime, past one group of every format, and large enough for AMX.
 D_MODEL, D_FF = 101, 557
+
+
+def guarded(size, at_end):
+    """Bytes that touch an unreadable page at one end, and come near one at the other."""
+    pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, pages + mmap.PAGESIZE):
+        assert libc().mprotect(ctypes.c_void_p(address_of(memory) + offset), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (pages - size) * at_end
+    return memory[start : start + size]
 
 
 def planned(graph, precision=None):

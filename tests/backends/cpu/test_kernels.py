@@ -1,7 +1,5 @@
 import contextlib
-import ctypes
 import dataclasses
-import mmap
 import random
 
 import numpy as np
@@ -13,7 +11,7 @@ from ffncc.ir.block import Block, Dense, FeedForward
 from ffncc.ir.reference import evaluate
 from ffncc.runtime import pool
 from ffncc.runtime.block import NativeBlock
-from ffncc.runtime.memory import address_of, libc
+from ffncc.runtime.memory import address_of
 from ffncc.runtime.targets import TARGETS
 from ffncc_backends.tvm.cpu.forms import abilities
 from ffncc_backends.tvm.cpu.kernel import CpuKernel
@@ -26,6 +24,7 @@ from tests.backends.cpu.kernels import (
     INT16,
     RUNNABLE,
     TESTABLE,
+    guarded,
     kernel_for,
     planned,
 )
@@ -232,16 +231,6 @@ def test_a_schedule_tuned_on_all_threads_can_use_more_elsewhere():
     kernel.set_schedule(1024, kernel.schedule(1024))
     kernel.threads = 8
     assert kernel.schedule(1024)["threads"] == 8
-
-
-def guarded(size, at_end):
-    """Bytes that touch an unreadable page at one end, and come near one at the other."""
-    pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
-    for offset in (0, pages + mmap.PAGESIZE):
-        assert libc().mprotect(ctypes.c_void_p(address_of(memory) + offset), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (pages - size) * at_end
-    return memory[start : start + size]
 
 
 @pytest.mark.parametrize("at_end", [False, True])

@@ -15,11 +15,13 @@ from ffncc.passes.driver import run_passes
 from ffncc.passes.fuse import fuse
 from ffncc.passes.quantize import Rounding
 from ffncc.passes.shortlist import add_shortlist
+from ffncc.runtime import block
+from ffncc.runtime.memory import address_of
 from ffncc.support.batch import Batch
 from ffncc.support.interface import Interface
 from ffncc.support.machine import COMMON_L2_BYTES
 from ffncc_backends.tvm.cpu.model_kernel import CpuModel
-from tests.backends.cpu.kernels import INT8, runnable
+from tests.backends.cpu.kernels import INT8, guarded, runnable
 
 VOCABULARY, MAX_LENGTH = 50, 700
 LENGTHS = (1, 2, 15, 16, 17, 25, 49, 257, 600)
@@ -30,6 +32,9 @@ TOLERANCES = {"float32": 2e-5, "bfloat16": 0.02, "int8": 0.06}
 def normal(name, *shape, scale=1.0):
     seed = list(name.encode())
     return Weight(name, np.random.default_rng(seed).normal(0, scale, shape).astype(np.float32))
+
+
+DENSE = Graph(MatMul(Input("x", 32), normal("dense", 5, 32)))
 
 
 def model_of(steps, width, task="tagger"):
@@ -215,9 +220,8 @@ def test_equal_layers_share_their_code_and_keep_their_weights():
     assert_close(model, Batch.of(texts()), 1e-5)
 
 
-@pytest.mark.parametrize("best", [1, 7, 300, 5000])
-def test_a_shortlist_gives_the_largest_logits_exactly(best):
-    words, width = 2999, 70
+def shortlisted(words=2999, width=70):
+    """A language model with a shortlist, and the same model unrounded."""
     table = normal("table", words, width)
     steps = (
         Lookup(("x",), (), table, "id"),
@@ -228,7 +232,12 @@ def test_a_shortlist_gives_the_largest_logits_exactly(best):
     rounded = exact.with_graphs(
         lambda g: run_passes(g, pipeline(roundings=[Rounding(("w",), INT8)]))[-1].graph
     )
-    model = add_shortlist(rounded, exact)
+    return add_shortlist(rounded, exact), exact
+
+
+@pytest.mark.parametrize("best", [1, 7, 300, 5000])
+def test_a_shortlist_gives_the_largest_logits_exactly(best):
+    model, exact = shortlisted()
     batch, kernel = Batch.of([[token] for token in range(VOCABULARY)]), built(model)
     found = kernel.next_logits(batch, [kernel.new_cache() for _ in range(len(batch))], best)
     expected = answers_of(exact, batch)
@@ -241,6 +250,43 @@ def test_a_shortlist_gives_the_largest_logits_exactly(best):
         *(np.take_along_axis(each, largest, 1) for each in (found, expected)), atol=0.01
     )
     assert best > 7 or np.mean(np.abs(found - expected) < 0.01) < 0.25
+
+
+@pytest.fixture
+def scratch_sizes(monkeypatch):
+    """Gives each call just the scratch that it asks for, before a page that cannot be touched."""
+    sizes = []
+
+    def take_scratch(size):
+        sizes.append(size)
+        memory = guarded(size, at_end=True)
+        memory[:] = 0xFF
+        return size, address_of(memory), memory
+
+    monkeypatch.setattr(block, "take_scratch", take_scratch)
+    monkeypatch.setattr(block, "SPARE_SCRATCH", [])
+    return sizes
+
+
+def test_scratch_holds_no_values_for_cached_tokens_and_no_logits_for_each_token(scratch_sizes):
+    model, _ = shortlisted()
+    kernel, logits_bytes = built(model, threads=1), 4 * model.interface.width
+    cache = kernel.new_cache()
+    for length in (1, 600, 1):
+        kernel.next_logits(Batch.of(texts([length])), [cache], 1)
+    first, prompt, late = scratch_sizes
+    assert prompt - first < 600 * logits_bytes / 4
+    assert late - first < 600 * 1024  # A key has its own 70 + 70 numbers, and a score for 24 queries.
+
+
+@pytest.mark.parametrize("threads", [1, 7, 33])
+def test_uneven_groups_stay_within_their_scratch(scratch_sizes, threads):
+    attention = attention_model()
+    model = model_of(
+        [*attention.steps, Pool(("z",), ("y",), "mean"), Call(("out",), ("z",), DENSE)], 5, "embedder"
+    )
+    for lengths in ([1], [1] * 1025, [255, 513, 255, 1, 700, 2], [1, 31, 33] * 51):
+        assert_close(model, Batch.of(texts(lengths)), 2e-5, threads=threads)
 
 
 def test_no_schedule_changes_a_bit():

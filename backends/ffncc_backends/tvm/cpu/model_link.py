@@ -43,31 +43,32 @@ def link_model(
     for settings in dict.fromkeys(call.settings for call in calls):
         settings_at[settings] = len(words)
         words += settings
-    row_bytes = most_ports = 0
+    token_bytes = text_bytes = most_ports = 0
     for number, (flow, own) in enumerate(flows):
         words[DriverSetting.FLOWS + number] = len(words)
-        (values, size), answer = _place_values(flow), flow.types[flow.output]
+        (of_tokens, token_size), (of_texts, text_size) = _place_values(flow, False), _place_values(flow, True)
+        token_bytes, text_bytes = max(token_bytes, token_size), max(text_bytes, text_size)
+        offsets, answer = of_tokens | of_texts | {flow.output: p.ANSWERS}, flow.types[flow.output]
         words += [len(flow.steps), 4 * answer.width, answer.per_text]  # FlowField
         for step, call in zip(flow.steps, own, strict=True):
-            symbols, ports = call.image.symbols, [values[name] for name in (*step.inputs, *step.outputs)]
+            symbols, ports = call.image.symbols, (*step.inputs, *step.outputs)
             words += [starts[call.image.code] + symbols.get(name, 0) for name in ("ffncc_run", "ffncc_work")]
             words += [*call.weights, settings_at[call.settings], len(call.settings)]
-            words += [flow.types[step.outputs[0]].per_text, len(ports), *ports]  # the last of StepField
-            row_bytes, most_ports = max(row_bytes, size), max(most_ports, len(ports))
+            words += [flow.types[step.outputs[0]].per_text, len(ports)]  # the last of StepField
+            words += [word for name in ports for word in (offsets[name], flow.types[name].per_text)]
+            most_ports = max(most_ports, len(ports))
     header_words = len(GroupField) + most_ports + BlockField.SETTINGS + max(map(len, settings_at))
-    header_bytes = round_up(header_words * WORD, LINE)
-    step_scratch = round_up(max(call.scratch for call in calls) + p.OVERREAD, LINE)
     derived = {
-        ModelSetting.TOKEN_SCRATCH: row_bytes + max(call.key_scratch for call in calls),
-        DriverSetting.ROW_BYTES: row_bytes,
-        DriverSetting.HEADER_BYTES: header_bytes,
-        DriverSetting.STEP_SCRATCH: step_scratch,
+        ModelSetting.SCRATCH_FUNCTION: driver.symbols["ffncc_scratch"] - driver.symbols["ffncc_work"],
+        DriverSetting.TOKEN_BYTES: token_bytes,
+        DriverSetting.TEXT_BYTES: text_bytes,
+        DriverSetting.HEADER_BYTES: round_up(header_words * WORD, LINE),
+        DriverSetting.STEP_SCRATCH: round_up(max(call.scratch for call in calls) + p.OVERREAD, LINE),
+        DriverSetting.KEY_SCRATCH: max(call.key_scratch for call in calls),
     }
     for field, value in (*given.items(), *derived.items()):
         words[field] = value
-    values_bytes = (words[DriverSetting.GROUP_TOKENS] + p.ROWS_MULTIPLE) * row_bytes
-    scratch = header_bytes + values_bytes + step_scratch
-    return dataclasses.replace(build, image=image, thread_scratch=scratch, settings=tuple(map(int, words)))
+    return dataclasses.replace(build, image=image, settings=tuple(map(int, words)))
 
 
 def _joined(driver: Image, parts: Sequence[Image]) -> tuple[Image, dict[bytes, int]]:
@@ -80,8 +81,12 @@ def _joined(driver: Image, parts: Sequence[Image]) -> tuple[Image, dict[bytes, i
     return image, starts
 
 
-def _place_values(flow: Model) -> tuple[dict[str, int], int]:
-    """Each value's offset among one token's bytes, and those bytes in all. A dead value's are used again."""
+def _place_values(flow: Model, per_text: bool) -> tuple[dict[str, int], int]:
+    """The offsets of one token's values, or one text's, and their bytes in all. Dead values' are reused."""
+
+    def size(name: str) -> int:
+        return 4 * flow.types[name].width * (name != flow.output and flow.types[name].per_text == per_text)
+
     accesses = [[_Written(step.inputs, name) for name in step.outputs] for step in flow.steps]
-    offsets, size = assign_scratch(accesses, lambda name: 4 * flow.types[name].width * (name != flow.output))
-    return offsets | {flow.output: p.ANSWERS}, round_up(size, LINE)
+    offsets, total = assign_scratch(accesses, size)
+    return offsets, round_up(total, LINE)

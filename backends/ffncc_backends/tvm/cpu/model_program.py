@@ -22,10 +22,12 @@ class DriverSetting(IntEnum):
     GROUP_TOKENS = len(ModelSetting)  # about how many tokens go through all the steps together
     # Each thread takes groups of its own if it then has this many tokens. Else all threads share each step.
     SOLO_TOKENS = GROUP_TOKENS + 1
-    ROW_BYTES = GROUP_TOKENS + 2  # of one token's values
-    HEADER_BYTES = GROUP_TOKENS + 3  # for a thread's group, ports and step record
-    STEP_SCRATCH = GROUP_TOKENS + 4  # for each thread, beside what grows with the longest text
-    FLOWS = GROUP_TOKENS + 5  # where each flow starts among the settings
+    TOKEN_BYTES = GROUP_TOKENS + 2  # of the values that have a row for each token
+    TEXT_BYTES = GROUP_TOKENS + 3  # of those that have a row for each text
+    HEADER_BYTES = GROUP_TOKENS + 4  # for a thread's group, ports and step record
+    STEP_SCRATCH = GROUP_TOKENS + 5  # for each thread,
+    KEY_SCRATCH = GROUP_TOKENS + 6  # and more for each key of the longest text
+    FLOWS = GROUP_TOKENS + 7  # where each flow starts among the settings
 
 
 class FlowField(IntEnum):
@@ -37,7 +39,7 @@ class FlowField(IntEnum):
 
 
 class StepField(IntEnum):
-    """Indexes the words of a step. Each port's offset in a token's values follows."""
+    """Indexes the words of a step. Each port's `PortField` words follow."""
 
     RUN = 0  # where the step's functions are, from the driver's ffncc_work
     WORK = 1
@@ -47,6 +49,13 @@ class StepField(IntEnum):
     SETTING_COUNT = 5
     PER_TEXT = 6  # whether it is run on a row for each text
     PORTS = 7
+
+
+class PortField(IntEnum):
+    """Indexes the words that say where one of a step's inputs or outputs lies."""
+
+    OFFSET = 0  # among one token's or one text's values, or ANSWERS
+    PER_TEXT = 1
 
 
 class GroupField(IntEnum):

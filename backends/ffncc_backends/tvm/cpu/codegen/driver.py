@@ -4,7 +4,9 @@ With many texts, each thread takes whole groups through the model, and never wai
 threads share each step.
 """
 
-from ffncc.runtime.abi import CACHE_WORDS, WORD, BlockField, CacheField, ModelPort, ModelSetting
+from enum import IntEnum
+
+from ffncc.runtime.abi import CACHE_WORDS, WORD, BlockField, CacheField, ModelPort
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu import model_program as p
 from ffncc_backends.tvm.cpu.codegen.threads import TaskQueue, Threads
@@ -24,13 +26,23 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     select,
     when,
 )
-from ffncc_backends.tvm.cpu.model_program import DriverSetting, FlowField, GroupField, StepField
+from ffncc_backends.tvm.cpu.model_program import DriverSetting, FlowField, GroupField, PortField, StepField
 from ffncc_backends.tvm.cpu.program import JobField
 
-# The driver's own words in its job.
-_TEXTS, _LONGEST, _GROUPS, _ALL_THREADS = range(JobField.SETTINGS, JobField.SETTINGS + 4)
 # Groups are even enough for a thread each if no text is longer than this part of a thread's tokens.
 _EVEN_PARTS = 3
+
+
+class _PlanField(IntEnum):
+    """Indexes the driver's own words in its job."""
+
+    TEXTS = JobField.SETTINGS
+    LONGEST = TEXTS + 1  # the most keys of any text, with its cache
+    GROUPS = TEXTS + 2
+    SEATS = TEXTS + 3  # threads that take groups
+    THREADS = TEXTS + 4
+    SEAT_BYTES = TEXTS + 5  # of a header and a group's values
+    STEP_BYTES = TEXTS + 6  # of one thread's scratch for a step
 
 
 def emit_driver(target: Target) -> Module:
@@ -44,18 +56,27 @@ def emit_driver(target: Target) -> Module:
     with module.function("ffncc_run", 5) as [block, ports, texts, count, job]:
         module.set_word(job, JobField.BLOCK, block)
         module.set_word(job, JobField.PORTS, ports)
-        _Job(module, job).launch(threads, texts, count)
+        plan = _Call(module, block, ports).plan(texts, count)
+        for field, value in plan.items():
+            module.set_word(job, field, value)
+        threads.launch(job, plan[_PlanField.SEATS])
+    with module.function("ffncc_scratch", 5) as [block, ports, texts, count, size]:
+        plan = _Call(module, block, ports).plan(texts, count)
+        values = plan[_PlanField.SEATS] * plan[_PlanField.SEAT_BYTES]
+        module.store(values + count * plan[_PlanField.STEP_BYTES], size)
     return module
 
 
-class _Job:
-    """Emits the parts of the driver, which share the words of one call."""
+def _room_for(rows: Expr) -> Expr:
+    return let(ceil_div(rows, p.ROWS_MULTIPLE) * p.ROWS_MULTIPLE)
 
-    def __init__(self, module: Module, job: Expr) -> None:
-        self.module, self.job = module, job
-        self.block = module.word(job, JobField.BLOCK)
-        self.settings = let(self.block + BlockField.SETTINGS * WORD)
-        ports = module.word(job, JobField.PORTS)
+
+class _Call:
+    """Reads the arguments of one call, and works out its groups and its memory."""
+
+    def __init__(self, module: Module, block: Expr, ports: Expr) -> None:
+        self.module, self.block = module, block
+        self.settings = let(block + BlockField.SETTINGS * WORD)
         self.ports = {port: module.word(ports, port) for port in ModelPort}
 
     def _setting(self, index: Expr) -> Expr:
@@ -64,32 +85,44 @@ class _Job:
     def _offset(self, text: Expr) -> Expr:
         return self.module.word(self.ports[ModelPort.OFFSETS], text)
 
-    def launch(self, threads: Threads, texts: Expr, count: Expr) -> None:
-        module, caches = self.module, self.ports[ModelPort.CACHES]
-        longest = Variable(0)
+    def plan(self, texts: Expr, threads: Expr) -> dict[_PlanField, Expr]:
+        caches, most_new, longest = self.ports[ModelPort.CACHES], Variable(0), Variable(0)
         with loop(texts) as text:
             keys = Variable(self._offset(text + 1) - self._offset(text))
+            most_new.set(maximum(most_new.get(), keys.get()))
             with when(caches > 0):
-                keys.add(module.word(caches, text * CACHE_WORDS + CacheField.LENGTH))
+                keys.add(self.module.word(caches, text * CACHE_WORDS + CacheField.LENGTH))
             longest.set(maximum(longest.get(), keys.get()))
-        tokens = self._offset(texts)
-        share = div(tokens, count)
+        tokens, group_tokens = self._offset(texts), self._setting(DriverSetting.GROUP_TOKENS)
+        share = div(tokens, threads)
         solo = T.And(share >= self._setting(DriverSetting.SOLO_TOKENS), share >= longest.get() * _EVEN_PARTS)
-        seats = select(solo, count, 1)
-        groups = seats * ceil_div(tokens, seats * self._setting(DriverSetting.GROUP_TOKENS))
-        for field, value in {
-            _TEXTS: texts,
-            _LONGEST: longest.get(),
-            _GROUPS: groups,
-            _ALL_THREADS: count,
-        }.items():
-            module.set_word(self.job, field, value)
-        threads.launch(self.job, seats)
+        seats = select(solo, threads, 1)
+        # A group's first and last text each reach past its share by at most half of their tokens.
+        rows = minimum(tokens, group_tokens + most_new.get())
+        values = _room_for(rows) * self._setting(DriverSetting.TOKEN_BYTES)
+        values += _room_for(minimum(texts, rows)) * self._setting(DriverSetting.TEXT_BYTES)
+        key_bytes = longest.get() * self._setting(DriverSetting.KEY_SCRATCH)
+        return {
+            _PlanField.TEXTS: texts,
+            _PlanField.LONGEST: longest.get(),
+            _PlanField.GROUPS: seats * ceil_div(tokens, seats * group_tokens),
+            _PlanField.SEATS: seats,
+            _PlanField.THREADS: threads,
+            _PlanField.SEAT_BYTES: self._setting(DriverSetting.HEADER_BYTES) + values,
+            _PlanField.STEP_BYTES: self._setting(DriverSetting.STEP_SCRATCH) + key_bytes,
+        }
+
+
+class _Job(_Call):
+    """Emits the work of a thread that has joined a planned call."""
+
+    def __init__(self, module: Module, job: Expr) -> None:
+        super().__init__(module, module.word(job, JobField.BLOCK), module.word(job, JobField.PORTS))
+        self.job, self.planned = job, {field: module.word(job, field) for field in _PlanField}
 
     def take_groups(self, threads: Threads, seat: Expr) -> None:
         """A text belongs to the group whose even share of the tokens holds its middle."""
-        module = self.module
-        texts, groups = module.word(self.job, _TEXTS), module.word(self.job, _GROUPS)
+        texts, groups = self.planned[_PlanField.TEXTS], self.planned[_PlanField.GROUPS]
         tokens, text = self._offset(texts), Variable(0)
 
         def first_text(group: Expr) -> Expr:
@@ -114,22 +147,19 @@ class _Job:
 
         The second kind lie together after all of the first, so threads that share a step can use them as one.
         """
-        longest, row_bytes = self.module.word(self.job, _LONGEST), self._setting(DriverSetting.ROW_BYTES)
-        rows = self._setting(DriverSetting.GROUP_TOKENS) + p.ROWS_MULTIPLE + longest
-        own = let(self._setting(DriverSetting.HEADER_BYTES) + rows * row_bytes)
-        key_bytes = self._setting(ModelSetting.TOKEN_SCRATCH) - row_bytes
-        scratch = self._setting(DriverSetting.STEP_SCRATCH) + longest * key_bytes
-        start, seats = self.job + p.JOB_BYTES, self.module.word(self.job, _ALL_THREADS)
-        return let(start + seat * own), let(start + seats * own + seat * scratch)
+        start, own = self.job + p.JOB_BYTES, self.planned[_PlanField.SEAT_BYTES]
+        scratch = start + self.planned[_PlanField.SEATS] * own
+        return let(start + seat * own), let(scratch + seat * self.planned[_PlanField.STEP_BYTES])
 
     def run_group(self, seat: Expr, first: Expr, stop: Expr) -> None:
         module, ports = self.module, self.ports
         header, scratch = self._memory(seat)
         self._describe_group(header, first, stop)
         tokens = let(self._offset(stop) - self._offset(first))
-        rows = let(ceil_div(tokens, p.ROWS_MULTIPLE) * p.ROWS_MULTIPLE)
+        rows, text_rows = _room_for(tokens), _room_for(stop - first)
         values = let(header + self._setting(DriverSetting.HEADER_BYTES))
-        threads = select(module.word(self.job, JobField.THREADS) > 1, 1, module.word(self.job, _ALL_THREADS))
+        text_values = let(values + rows * self._setting(DriverSetting.TOKEN_BYTES))
+        threads = select(self.planned[_PlanField.SEATS] > 1, 1, self.planned[_PlanField.THREADS])
         flow = let(self.settings + self._setting(DriverSetting.FLOWS + ports[ModelPort.FLOW]) * WORD)
         answer = select(module.word(flow, FlowField.PER_TEXT) > 0, first, self._offset(first))
         answers = let(ports[ModelPort.ANSWERS] + answer * module.word(flow, FlowField.ANSWER_BYTES))
@@ -137,17 +167,17 @@ class _Job:
         with loop(module.word(flow, FlowField.STEPS)):
             step = {field: module.word(cursor.get(), field) for field in StepField}
             with loop(step[StepField.PORTS]) as port:
-                offset = module.word(cursor.get(), len(StepField) + port)
-                module.set_word(
-                    step_ports, port, select(equal(offset, p.ANSWERS), answers, values + offset * rows)
-                )
+                at = len(StepField) + port * len(PortField)
+                offset, per_text = (module.word(cursor.get(), at + field) for field in PortField)
+                value = select(per_text > 0, text_values + offset * text_rows, values + offset * rows)
+                module.set_word(step_ports, port, select(equal(offset, p.ANSWERS), answers, value))
             count = select(step[StepField.PER_TEXT] > 0, stop - first, tokens)
             record = self._step_record(step, let(step_ports + step[StepField.PORTS] * WORD))
             code = module.word(self.block, BlockField.WORK) + step[StepField.RUN]
             module.call_address(code, record, step_ports, count, threads, scratch)
             with when((redone := module.word(record, BlockField.REDONE)) > 0):
                 module.atomic("add", self.block, BlockField.REDONE, redone)
-            cursor.add((len(StepField) + step[StepField.PORTS]) * WORD)
+            cursor.add((len(StepField) + step[StepField.PORTS] * len(PortField)) * WORD)
 
     def _describe_group(self, group: Expr, first: Expr, stop: Expr) -> None:
         ports, caches = self.ports, self.ports[ModelPort.CACHES]
@@ -157,7 +187,7 @@ class _Job:
             GroupField.OFFSETS: ports[ModelPort.OFFSETS] + first * WORD,
             GroupField.CACHES: caches + minimum(caches, 1) * first * (CACHE_WORDS * WORD),
             GroupField.TEXTS: stop - first,
-            GroupField.LONGEST: self.module.word(self.job, _LONGEST),
+            GroupField.LONGEST: self.planned[_PlanField.LONGEST],
             GroupField.PROMPT_TOKENS: ports[ModelPort.PROMPT_TOKENS],
             GroupField.BEST: ports[ModelPort.BEST],
         }
