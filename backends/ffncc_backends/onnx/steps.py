@@ -178,10 +178,11 @@ class _ModelLowering:
                 "ReduceMax", [1]
             )
         if step.kind in ("first", "last"):
-            place = (start if step.kind == "first" else stop - _ONE) * start.op("Less", stop).to(
-                DataType.INT64
-            )
-            return rows.op("Gather", (layout.starts + place).op("Squeeze", [1]))
+            has_tokens = start.op("Less", stop)
+            place = (start if step.kind == "first" else stop - _ONE) * has_tokens.to(DataType.INT64)
+            row = rows.op("Gather", (layout.starts + place).op("Squeeze", [1]))
+            may_be_zeros = step.kind == "last" and step.skips_prompt and step.padding_id is None
+            return has_tokens.op("Where", row, 0) if may_be_zeros else row
         pooled = places.op("GreaterOrEqual", start).op("And", places.op("Less", stop)).op("Unsqueeze", [2])
         if step.kind == "max":
             return pooled.op("Where", layout.side_by_side(rows), -np.inf).op("ReduceMax", [1], keepdims=0)
