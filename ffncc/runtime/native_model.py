@@ -84,7 +84,10 @@ class NativeModel(NativeCode):
 
     def new_cache(self) -> PagedCache:
         if not (page_bytes := self.build.settings[ModelSetting.PAGE_BYTES]):
-            raise UnsupportedError("only a causal language model keeps a cache of keys and values")
+            raise UnsupportedError(
+                "this model's attention is not causal, so it cannot generate; load it with pooling= for "
+                "embeddings, or call it on ids for its logits"
+            )
         return PagedCache(page_bytes)
 
     def next_logits(self, batch: Batch, caches: Sequence[PagedCache], best: int = 0) -> Array:

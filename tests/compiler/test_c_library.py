@@ -27,9 +27,9 @@ def needs(*programs):
     return pytest.mark.skipif(not present, reason=f"needs {' and '.join(programs)} on x86-64")
 
 
-def build_example(folder, compiler="cc"):
+def build_example(folder, compiler="cc", example="run_block.c"):
     flags = ["-Wall", "-Wextra", "-Werror", "-I.", "-L.", "-lffn", "-Wl,-rpath,$ORIGIN"]
-    subprocess.run([compiler, EXAMPLES / "run_block.c", *flags, "-o", "run"], cwd=folder, check=True)
+    subprocess.run([compiler, EXAMPLES / example, *flags, "-o", "run"], cwd=folder, check=True)
     return folder / "run"
 
 

@@ -16,12 +16,12 @@ from ffncc.cli import main
 from ffncc.runtime.container import reading
 from ffncc.runtime.targets import TARGETS
 from tests import tiny_checkpoints as tiny
+from tests.compiler.test_c_library import ARM, build_example, needs
 from tests.onnxruntime.models import residual_block
 from tests.tiny_checkpoints import MAX_LENGTH, PAIRS, VOCABULARY
 
 pytestmark = pytest.mark.skipif(not TARGETS["avx2"].runs_here, reason="needs AVX2")
 
-EXAMPLE = Path(__file__).parents[2] / "examples/run_model.c"
 ARGUMENT, CHECK, ID, TYPE, LENGTH = 1, 4, 5, 6, 7
 
 
@@ -147,8 +147,7 @@ def test_functions_for_a_block_or_a_plan_refuse_a_models_file(saved):
 
 
 def test_a_c_program_scores_a_pair_by_its_token_types(folder, exported, expected):
-    flags = ["-Wall", "-Wextra", "-Werror", "-I.", "-L.", "-lffn", "-Wl,-rpath,$ORIGIN"]
-    subprocess.run(["cc", EXAMPLE, *flags, "-o", "run"], cwd=exported, check=True)
+    build_example(exported, example="run_model.c")
     [ids], [types] = tiny.reference_tokens(folder, PAIRS[:1])
 
     def run(arguments):
@@ -157,6 +156,15 @@ def test_a_c_program_scores_a_pair_by_its_token_types(folder, exported, expected
     assert float(run(map("{}:{}".format, ids, types)).stdout) == pytest.approx(expected[0, 0], abs=2e-5)
     assert abs(float(run(map(str, ids)).stdout) - expected[0, 0]) > 1e-3
     assert run(["2", str(VOCABULARY)]).stderr == "a token id is outside the vocabulary\n"
+
+
+@needs("qemu-aarch64", "aarch64-linux-gnu-gcc")
+def test_a_language_model_is_right_on_an_emulated_arm(checkpoint, tmp_path):
+    folder, [ids] = checkpoint("qwen3", "language model"), tiny.random_ids([MAX_LENGTH - 1])
+    ffncc.compile(ffncc.load_model(folder), target="aarch64").export_c(tmp_path)
+    program = build_example(tmp_path, "aarch64-linux-gnu-gcc", "run_model.c")
+    lines = subprocess.check_output([*ARM, "-cpu", "cortex-a53", program, *map(str, ids)]).splitlines()
+    np.testing.assert_allclose(np.loadtxt(lines), tiny.reference_answers(folder, [ids])[0], atol=1e-4)
 
 
 def test_a_library_gives_the_bits_of_python_as_its_texts_grow(reranker, exported):

@@ -8,7 +8,7 @@ import pytest
 from ffncc import UnsupportedError
 from ffncc.ir import Bias, Format, Graph, Input, MatMul, Weight
 from ffncc.ir.model import Attend, Call, Lookup, Model, Pool, Positions
-from ffncc.ir.model_reference import answers_of
+from ffncc.ir.model_reference import answers_of, attend
 from ffncc.ir.numbers import BFLOAT16
 from ffncc.passes import pipeline
 from ffncc.passes.driver import run_passes
@@ -277,6 +277,17 @@ def test_scratch_holds_no_values_for_cached_tokens_and_no_logits_for_each_token(
     first, prompt, late = scratch_sizes
     assert prompt - first < 600 * logits_bytes / 4
     assert late - first < 600 * 1024  # A key has its own 70 + 70 numbers, and a score for 24 queries.
+
+
+def test_scratch_grows_in_proportion_to_a_long_text(scratch_sizes):
+    model = attention_model(causal=True)
+    model = dataclasses.replace(model, interface=dataclasses.replace(model.interface, max_length=8192))
+    kernel, [text] = built(model), texts([8192])
+    kernel(Batch.of([text[:2048]]))
+    last = kernel(Batch.of([text]))[-1]
+    assert scratch_sizes[1] <= 4 * scratch_sizes[0]
+    q, k, v = (weight.dense(np.float64)[text] for weight in model.weights)
+    np.testing.assert_allclose(last, attend(model.steps[-1], q[-1:], k, v)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 7, 33])
