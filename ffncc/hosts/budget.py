@@ -170,6 +170,10 @@ class _PlannedBlock:
 def judged_by(limit: AnswerLimit, results: Results) -> Results:
     """Where a model's kind of answer is unknown, the limit that the user named holds on all its outputs."""
     outputs = results.later or results.states
+    if limit.name != "tolerance" and not (outputs or results.logits):
+        raise InputError(
+            f"{limit.name}: the model gives only labels, which must stay the same; set a tolerance"
+        )
     if limit.name == "min_cosine" and not results.embeddings:
         return dataclasses.replace(results, embeddings=results.logits or outputs)
     if limit.name == "max_logit_error" and not results.scores:

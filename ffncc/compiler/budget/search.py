@@ -184,8 +184,8 @@ class _Search(Generic[Piece, Built]):
         comparison = self._compare(title, built, self.steering)
         share = float(self.limit.shares(comparison.summary(self.limit)))
         if self._allows_outliers:
-            *_, second, worst = np.sort(self.limit.shares(comparison.values(self.limit.name)))
-            share = float(max(second, worst / _OUTLIER))
+            worst_two = np.sort(self.limit.shares(comparison.values(self.limit.name)))[-2:]
+            share = float(max(worst_two[0], share / _OUTLIER))
         return _Round(choices, built, comparison, share * self.margin)
 
     def _compare(self, title: str, built: Built, pieces: Sequence[Piece]) -> Comparison:
