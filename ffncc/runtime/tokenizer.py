@@ -20,6 +20,8 @@ Pair = tuple[str, str]
 _CHARACTERS_PER_TOKEN = 6  # more than in most prose, so that the first guess at a cut is enough
 # Cutting a text changes only the tokens of the word that is cut, and WordPiece splits a word in at most 100.
 _UNSETTLED_TOKENS = 128
+# How a Unigram model splits the start of "aaa…" depends on its length, so no cut falls in a shorter repeat.
+_LONGEST_REPEAT, _REPEAT_PROBE = 1 << 16, 64  # characters
 # With fewer texts, waking the library's threads takes longer than they save.
 _FEWEST_IN_PARALLEL = 64
 
@@ -147,7 +149,8 @@ class TextTokenizer:
         while len(text) > 2 * size:
             part = text[:size] if way == 1 else text[-size:]
             count, before = self._count(part), count
-            if count > tokens + _UNSETTLED_TOKENS:
+            may_cut = size >= _LONGEST_REPEAT or not _ends_in_repeat(part[::way])
+            if may_cut and count > tokens + _UNSETTLED_TOKENS:
                 return part
             if count == before:
                 text = _without_repeats(text[::way], size // 2)[::way]
@@ -166,6 +169,10 @@ class TextTokenizer:
         fewer = self._shortened(second if first_has_more else first, most)
         more = self._shortened(first if first_has_more else second, max(most, self._count(fewer)))
         return (more, fewer) if first_has_more else (fewer, more)
+
+
+def _ends_in_repeat(text: str) -> bool:
+    return text[-_REPEAT_PROBE:] in text[-2 * _REPEAT_PROBE : -1]
 
 
 def _without_repeats(text: str, size: int) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 import ffncc
 from ffncc.runtime.model import CompiledModel
@@ -161,6 +161,15 @@ def test_long_texts_and_pairs_are_cut_as_transformers_cuts_them(compiled, case, 
         assert batch.types.tolist() == expected.get("token_type_ids", [[0] * len(batch.ids)])[0]
 
     check()
+
+
+@pytest.mark.parametrize("length", [20000, 20001, 20002])
+def test_a_long_repeat_is_split_as_a_whole(compiled, length):
+    """The letters that no piece of three takes go with the first one, so the start depends on the end."""
+    whole = Tokenizer(models.Unigram([("b", -1.0), ("ba", -1.0), ("baa", -1.0), ("aaa", -1.0), ("a", -9.0)]))
+    interface, text = compiled("xlm-roberta", "classifier").interface, "b" + "a" * length
+    ours = TextTokenizer(interface, dataclasses.replace(interface.text, tokenizer=whole.to_str()))
+    assert ours.single(text, "").ids.tolist() == whole.encode(text).ids[: tiny.MAX_LENGTH]
 
 
 @pytest.mark.parametrize("filler", ["the sea ", "abcdefg", " "])
