@@ -159,7 +159,9 @@ class Planner:
         limit = plan.promise.limit if plan.promise else AnswerLimit("tolerance", self.limit)
         found, expected = (judged_by(limit, r) for r in (self.sample.results(session), self.sample.expected))
         quality = (comparison := Comparison([(found, expected)])).quality()
-        holds = plan.promise and limit.shares(comparison.summary(limit)) <= MOST_SHARE
+        planned = plan.promise and plan.promise.steered
+        most = max(MOST_SHARE, MOST_SHARE * float(limit.shares(planned))) if planned else MOST_SHARE
+        holds = plan.promise and limit.shares(comparison.summary(limit)) <= most
         if not (holds or (quality.error or 0) <= self.limit):
             where = f"the tolerance of {self.options.tolerance:g}" if limit.name == "tolerance" else limit
             raise self._failure(f"the result is past {where}: {quality.describe()}")

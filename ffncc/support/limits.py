@@ -83,6 +83,7 @@ class Promise:
     planned_on: int
     checks: int
     sample: str  # where the inputs came from
+    steered: float | None = None  # the limit's figure on the inputs that the plan was chosen by
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Promise":
@@ -114,9 +115,12 @@ class Promise:
         past = f", with {self.past} past the limit" * bool(self.past)
         failed = "a faster plan" if self.checks == 2 else f"{self.checks - 1} faster plans"
         tries = f"; {failed} failed there" * (self.checks > 1)
+        rare = ""
+        if self.held_out and self.steered is not None and self.limit.shares(self.steered) > 1:
+            rare = f"; planning met a rare input past the limit ({self.limit.describe(self.steered)})"
         return [
             ("limit", f"{self.limit}: {self.limit.describe(self.measured)} on {where}{past}{tries}"),
-            ("sample", f"{self.sample}: {self.planned_on} to plan on, and {self.held_out} held out"),
+            ("sample", f"{self.sample}: {self.planned_on} to plan on, and {self.held_out} held out{rare}"),
             ("promise", self._claim()),
         ]
 

@@ -29,13 +29,12 @@ Taken = TypeVar("Taken", contravariant=True)  # a `Piece`
 # a plan must pass on them with this margin.
 _MARGINS = {8: 2.0, 100: 1.1}
 # A mean over tokens varies far less, but is too low on those that the roundings were fitted to.
-_MEAN_MARGIN, _FITTED_MEAN_MARGIN = 1.02, 1.2
-_OUTLIER = 1.3  # times the limit, which the worst of them may be where the check allows for that
+_MEAN_MARGIN, _FITTED_MEAN_MARGIN = 1.08, 1.25
 _AIM = 0.96  # of what the margin leaves
 _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
 # After a failed check, each next plan has this share of the failed one's variance. Then comes float32.
-_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.8, 0.5)
+_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.8, 0.55)
 _SPLITS = 4  # of the layers, to measure their gains
 _POWER = 3  # A mean of such powers follows the worst answers, with less of their luck.
 _MEAN_SHARE = 0.3  # of the steering inputs, which show a mean over tokens well enough to compare layers
@@ -112,7 +111,10 @@ class _Search(Generic[Piece, Built]):
             if not tried.choices and self.limit.name == "tolerance" and measured <= MODEL_TOLERANCE:
                 past = 0  # It is float32's own rounding.
             *planning, unseen = self.sample.counts
-            promise = Promise(self.limit, measured, past, unseen, sum(planning), checks, self.sample.source)
+            steered = tried.comparison.summary(self.limit)
+            promise = Promise(
+                self.limit, measured, past, unseen, sum(planning), checks, self.sample.source, steered
+            )
             if promise.holds:
                 return Spent(tried.choices, tried.built, promise, tried.comparison + held_out)
         raise AccuracyError(
@@ -184,8 +186,7 @@ class _Search(Generic[Piece, Built]):
         comparison = self._compare(title, built, self.steering)
         share = float(self.limit.shares(comparison.summary(self.limit)))
         if self._allows_outliers:
-            worst_two = np.sort(self.limit.shares(comparison.values(self.limit.name)))[-2:]
-            share = float(max(worst_two[0], share / _OUTLIER))
+            share = float(np.sort(self.limit.shares(comparison.values(self.limit.name)))[-2:][0])
         return _Round(choices, built, comparison, share * self.margin)
 
     def _compare(self, title: str, built: Built, pieces: Sequence[Piece]) -> Comparison:

@@ -148,3 +148,9 @@ def test_the_promise_claims_what_clopper_and_pearson_support(held_out, past, che
 
 def test_one_input_far_past_the_limit_fails_the_check_however_many_pass():
     assert not Promise(AnswerLimit("min_cosine", 0.999), 0.996, 1, 650, 100, 1, "your inputs").holds
+
+
+def test_one_rare_input_widens_nothing_if_many_are_held_out_and_is_reported():
+    rare = tokens(1, 100)[5, 0]
+    outcome = Branches([lambda x: 1 + 20 * (x[:, :1] == rare)] * 2, 0.05).spend(tokens(2, 650))
+    assert set(formats(outcome)) == {"int8"} and "a rare input past" in dict(outcome.promise.rows())["sample"]
