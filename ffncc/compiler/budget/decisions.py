@@ -49,10 +49,10 @@ def saving_of(choices: Choices) -> float:
     return math.fsum(each.saving for each in choices.values())
 
 
-def allocate(gains: Mapping[Decision, float], room: float) -> Choices:
+def allocate(gains: Mapping[Decision, float], room: float, least_bits: int = 0) -> Choices:
     """Takes the steps that add the least variance for the time that they save, while they fit in `room`.
 
-    An alternative adds its variance times its decision's gain.
+    An alternative adds its variance times its decision's gain. None with under `least_bits` is taken.
     """
     decisions, exact = list(gains), Alternative(None, 32, 0, 0)
     chosen = [exact] * len(decisions)
@@ -67,7 +67,7 @@ def allocate(gains: Mapping[Decision, float], room: float) -> Choices:
                 added,
             )
             for at, each in enumerate(decisions[index].alternatives)
-            if each.saving > here.saving
+            if each.saving > here.saving and each.bits >= least_bits
         ]
 
     heap = sorted(step for index in range(len(decisions)) for step in steps(index))

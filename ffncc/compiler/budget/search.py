@@ -33,6 +33,8 @@ _MEAN_MARGIN, _FITTED_MEAN_MARGIN = 1.08, 1.25
 _AIM = 0.96  # of what the margin leaves
 _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
+# Gains measured at 8 bits can be far too low for 4. So a round that fails with fewer than these bars them.
+_TRUSTED_BITS = 6
 # After a failed check, each next plan has this share of the failed one's variance. Then comes float32.
 _WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.8, 0.55)
 _SPLITS = 4  # of the layers, to measure their gains
@@ -100,6 +102,7 @@ class _Search(Generic[Piece, Built]):
         )
         self.start = self._eight_bits()
         self._expected: dict[int, Results] = {}
+        self._least_bits = 0
         self._room_to_keep = _KEPT_BYTES
 
     def checked(self) -> Spent[Built]:
@@ -128,7 +131,7 @@ class _Search(Generic[Piece, Built]):
             yield best
             last, variance = best.choices, self._predicted(best.choices)
             for share in _MEAN_WIDENINGS if self.limit.is_mean else _WIDENINGS:
-                if (choices := allocate(self.gains, share * variance)) and choices != last:
+                if (choices := allocate(self.gains, share * variance, self._least_bits)) and choices != last:
                     yield self._try("Widening", last := choices)
         yield self._try("Compiling", {})
 
@@ -143,8 +146,15 @@ class _Search(Generic[Piece, Built]):
                 best = tried
             if not self._promises(fastest, best) or (number > _ROUNDS and best):
                 break
-            points.append((self._predicted(tried.choices), min(tried.share, _LOST) ** 2))
-            choices = allocate(self.gains, _next_variance(points))
+            if (
+                points
+                and tried.share > 1
+                and any(each.bits < _TRUSTED_BITS for each in tried.choices.values())
+            ):
+                self._least_bits = _TRUSTED_BITS
+            else:
+                points.append((self._predicted(tried.choices), min(tried.share, _LOST) ** 2))
+            choices = allocate(self.gains, _next_variance(points), self._least_bits)
             if not choices or not self._promises(choices, best):
                 break
             tried = self._try(f"Planning, round {number}", choices)

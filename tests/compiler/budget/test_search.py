@@ -1,10 +1,14 @@
 """The whole-model planner, with a host that is a few lines of NumPy."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.stats import beta
 
 import ffncc
+from ffncc.compiler.budget import search
 from ffncc.compiler.budget.decisions import Alternative, Decision
 from ffncc.compiler.budget.quality import Results
 from ffncc.compiler.budget.sample import Split, split_indices
@@ -154,3 +158,17 @@ def test_one_rare_input_widens_nothing_if_many_are_held_out_and_is_reported():
     rare = tokens(1, 100)[5, 0]
     outcome = Branches([lambda x: 1 + 20 * (x[:, :1] == rare)] * 2, 0.05).spend(tokens(2, 650))
     assert set(formats(outcome)) == {"int8"} and "a rare input past" in dict(outcome.promise.rows())["sample"]
+
+
+def test_a_4_bit_choice_that_is_worse_than_predicted_gives_way_to_6_bits():
+    forms = Alternative(8, 8, 60, 1e-6), Alternative(6, 6, 70, 9e-6), Alternative(4, 4, 80, 1e-4)
+    decisions = [Decision("ffn", layer, forms) for layer in range(2)]
+
+    def run(choices, _):
+        error = np.sqrt(sum(each.variance * (100 if each.bits == 4 else 1) for each in choices.values()))
+        return Results("y", [np.full((1, D), 1 + error)])
+
+    model = SimpleNamespace(decisions=decisions, exact_time=200, run=run)
+    model.expected, model.build = partial(run, {}), lambda choices, _: choices
+    spent = search.spend(model, Split([0], [1], [2], [100, 100, 300]), AnswerLimit("tolerance", 0.03))
+    assert [each.bits for each in spent.choices.values()] == [6, 6]
