@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal
 
 from ffncc.ir.activations import FUNCTIONS, SLOPES, find_form
-from ffncc.ir.numbers import SubByteInteger
+from ffncc.ir.numbers import PackedInteger
 from ffncc.ir.precision import Format
 from ffncc.ir.rotation import LEAST_SIZE, MOST_SIZE
 from ffncc.ir.routing import Routing
@@ -357,7 +357,7 @@ class Quantize(Node):
     format: Format
 
     def _check(self) -> None:
-        if isinstance(self.format.number, SubByteInteger):
+        if isinstance(self.format.number, PackedInteger):
             raise InputError(f"quantize: {self.format} is only for weights")
 
 

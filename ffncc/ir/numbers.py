@@ -171,7 +171,7 @@ class Int8Unsigned(Integer):
 
 
 @dataclass(frozen=True)
-class SubByteInteger(Integer):
+class PackedInteger(Integer):
     """Weights whose bits do not fill the 8 or 16 that an instruction takes, so the rest hold more weights.
 
     A run is units of `unit` bits, of offset weights. Each unit's low `bits` are a term in order, and the bits
@@ -223,8 +223,8 @@ NUMBERS: dict[str, NumberType] = {
         Int16("int16", 16, np.dtype(np.int16), 2, largest=32767, offset=32767),
         Int8("int8", 8, np.dtype(np.int8), 4, largest=96, offset=96),
         Int8Unsigned("int8u", 8, np.dtype(np.int8), 4, largest=127, offset=127),
-        SubByteInteger("int12", 12, np.dtype(np.int16), 2, largest=2047, offset=2048),
-        SubByteInteger("int6", 6, np.dtype(np.int8), 4, largest=31, offset=32),
-        SubByteInteger("int4", 4, np.dtype(np.int8), 4, largest=7, offset=8),
+        PackedInteger("int12", 12, np.dtype(np.int16), 2, largest=2047, offset=2048),
+        PackedInteger("int6", 6, np.dtype(np.int8), 4, largest=31, offset=32),
+        PackedInteger("int4", 4, np.dtype(np.int8), 4, largest=7, offset=8),
     )
 }

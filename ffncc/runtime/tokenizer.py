@@ -125,18 +125,14 @@ class TextTokenizer:
 
     def _prepared(self, item: Any, prompt: str, at: int) -> str | Pair:
         if isinstance(item, str):
-            text = self._cleaned(prompt + item)
+            text = prompt + item
             return text if len(text) <= self._long else self._shortened(text, self.settings.max_tokens)
         pair = item.tolist() if hasattr(item, "tolist") else item
         if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(t, str) for t in pair)):
             raise InputError(f"texts[{at}]: is {reprlib.repr(item)}; expected a text, or a pair of texts")
-        first, second = self._cleaned(prompt + pair[0]), self._cleaned(pair[1])
+        first, second = prompt + pair[0], pair[1]
         is_short = len(first) <= self._long and len(second) <= self._long
         return (first, second) if is_short else self._shortened_pair(first, second)
-
-    def _cleaned(self, text: str) -> str:
-        text = text.strip() if self.settings.strips else text
-        return text.lower() if self.settings.lowers else text
 
     def _count(self, text: str) -> int:
         _require_unicode("a long text", text)

@@ -15,8 +15,6 @@ class TextSettings:
     max_tokens: int  # A longer text is cut to this, special tokens included.
     cut_side: Literal["left", "right"] = "right"
     uses_types: bool = False  # whether the model is given the tokenizer's token types, or zeros
-    strips: bool = False  # whether white space around a text is dropped first
-    lowers: bool = False  # whether a text is put in lower case first
     prompts: Mapping[str, str] = field(default_factory=dict)  # an embedder's, by name
     default_prompt: str | None = None  # a name among `prompts`
     chat_template: str | None = None

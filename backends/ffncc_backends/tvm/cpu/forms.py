@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ffncc.backend import Abilities
 from ffncc.ir import Format, MatMul, Precision, Quantize
-from ffncc.ir.numbers import NUMBERS, Bfloat16Pair, Float, Int8, Integer, NumberType, SubByteInteger
+from ffncc.ir.numbers import NUMBERS, Bfloat16Pair, Float, Int8, Integer, NumberType, PackedInteger
 from ffncc.runtime.abi import LINE
 from ffncc.runtime.targets import Target
 from ffncc.support.errors import UnsupportedError
@@ -184,7 +184,7 @@ def _form(target: Target, inputs: NumberType, stored: NumberType, large: bool) -
         if form.amx and not large:
             continue
         if isinstance(inputs, Integer) or isinstance(stored, Integer):
-            narrower = isinstance(stored, SubByteInteger | Int8) and stored.bits < inputs.bits
+            narrower = isinstance(stored, PackedInteger | Int8) and stored.bits < inputs.bits
             if inputs == form.operand and form.integer and (stored == inputs or narrower):
                 return form
         elif instruction == AMX_BFLOAT16 or inputs == stored == form.operand:

@@ -1,5 +1,7 @@
 """Emits a whole block's code: its tasks, the queue that orders them, and the entry point."""
 
+from contextlib import AbstractContextManager
+
 from ffncc.ir.record import Record, from_record, placeholder_weights
 from ffncc.runtime.abi import WORD, BlockField
 from ffncc.runtime.targets import Target
@@ -53,10 +55,12 @@ def _rows(context: TaskContext, tasks: p.RowTasks) -> tuple[Expr, Expr]:
     return rows, minimum(ceil_div(rows, context.setting(RangeSetting.THREADS)), _MOST_ROWS_IN_A_TASK)
 
 
-def _task_count(context: TaskContext, tasks: p.Tasks) -> Expr:
+def _claimed_tasks(queue: TaskQueue, context: TaskContext, tasks: p.Tasks) -> AbstractContextManager[Expr]:
     if isinstance(tasks, p.MatMulTasks):
-        return MatMulLoops(context, tasks).count
-    return 1 if isinstance(tasks, p.SortTask) else ceil_div(*_rows(context, tasks))
+        loops = MatMulLoops(context, tasks)
+        # Which expert a task has is not known until the wait is over.
+        return queue.tasks(loops.count, None if loops.route else loops.prefetcher)
+    return queue.tasks(1 if isinstance(tasks, p.SortTask) else ceil_div(*_rows(context, tasks)))
 
 
 def _run_task(context: TaskContext, tasks: p.Tasks, task: Expr) -> None:
@@ -90,7 +94,7 @@ def _define_section(module: Module, program: Program, section: Section, threads:
             for phase in numbered:
                 queue.barrier()
                 for function, tasks in phase:
-                    with loop(1), queue.tasks(_task_count(context, tasks)) as task:
+                    with loop(1), _claimed_tasks(queue, context, tasks) as task:
                         call(function, job, own, first, context.count, task)
 
 

@@ -8,11 +8,12 @@ sizes here are knobs.
 from typing import NamedTuple
 
 from ffncc import ir
-from ffncc.runtime.abi import WORD, BlockField
+from ffncc.runtime.abi import LINE, WORD, BlockField
 from ffncc_backends.tvm.cpu.codegen.context import RowIndex, TaskContext
 from ffncc_backends.tvm.cpu.codegen.routing import expert_block_rows
 from ffncc_backends.tvm.cpu.codegen.sparse_tile import list_terms, multiply_listed
-from ffncc_backends.tvm.cpu.codegen.tile import Tile
+from ffncc_backends.tvm.cpu.codegen.threads import Meanwhile
+from ffncc_backends.tvm.cpu.codegen.tile import Tile, prefetch
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
     T,
@@ -41,6 +42,9 @@ from ffncc_backends.tvm.cpu.program import (
     Order,
     RangeSetting,
 )
+
+_LINES_IN_A_TURN = 16  # about what one core can fetch during a pause
+_MOST_PREFETCHED = 256 << 10  # bytes, which any L2 holds
 
 
 class _Task(NamedTuple):
@@ -76,13 +80,32 @@ class MatMulLoops:
     def _knob(self, knob: Knob) -> Expr:
         return self.context.knob(self.source, knob)
 
-    def run(self, task: Expr) -> None:
-        context = self.context
-        block, run = div(task, self.runs), mod(task, self.runs)
-        # The longer runs come first, so that threads which claim them in turn end together.
-        least, longer = div(self.units, self.runs), mod(self.units, self.runs)
+    def _strips(self, task: Expr) -> list[Expr]:
+        """Where a task's strips start and stop. Longer runs come first, so that the threads end together."""
+        run, least, longer = mod(task, self.runs), div(self.units, self.runs), mod(self.units, self.runs)
         units = ((run + end) * least + minimum(run + end, longer) for end in (0, 1))
-        strips = [minimum(each * self.unit, self.strips) for each in units]
+        return [minimum(each * self.unit, self.strips) for each in units]
+
+    def prefetcher(self, task: Expr) -> Meanwhile:
+        """Asks for a task's first weights, a few lines at each turn of a wait, so that memory stays busy."""
+        (start, stop), strip_bytes = self._strips(task), self.matrix.strip_bytes
+        first = let(self.context.weights_of(self.matrix) + self.matrix.offset + start * strip_bytes)
+        streams = select(equal(self._knob(Knob.ORDER), Order.STREAMS), self._knob(Knob.TILE_VECTORS), 1)
+        apart = let(ceil_div(stop - start, streams) * strip_bytes)
+        turn_bytes = _LINES_IN_A_TURN * LINE
+        turns = div(minimum(apart * streams, _MOST_PREFETCHED), turn_bytes)
+        turns = select(equal(mod(self._knob(Knob.BLOCK_DEPTH), 2), 1), 0, turns)  # LAB
+
+        def meanwhile(turn: Expr) -> None:
+            with when(turn < turns):
+                lines = let(first + mod(turn, streams) * apart + div(turn, streams) * turn_bytes)
+                for line in range(0, turn_bytes, LINE):
+                    prefetch(lines, line)
+
+        return meanwhile
+
+    def run(self, task: Expr) -> None:
+        context, block, strips = self.context, div(task, self.runs), self._strips(task)
         if not self.route:
             first = let(block * self.block_rows)
             self._multiply(_Task(0, first, minimum(self.block_rows, context.count - first), *strips))

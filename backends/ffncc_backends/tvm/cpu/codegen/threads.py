@@ -5,7 +5,7 @@ only for the threads that took a seat. So a forked child, a busy pool or a starv
 answer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ffncc.runtime.abi import LINE, WORD, BlockField, PoolField
@@ -33,6 +33,8 @@ _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # both private to the process
 _EVERYONE = 2**31 - 1
 _DEFAULT_MXCSR = 0x1F80
 
+Meanwhile = Callable[[Expr], None]  # emits some work for one turn of a wait, given the turn's number
+
 
 class Threads:
     """Emits the pool's functions, and the code that launches a job and waits for counters."""
@@ -51,10 +53,12 @@ class Threads:
     def _pause(self) -> None:
         self.module.assembly("void", "pause" if self.x86 else "isb", "~{memory}")
 
-    def wait_for(self, base: Expr, index: int, count: Expr) -> None:
+    def wait_for(self, base: Expr, index: int, count: Expr, meanwhile: Meanwhile | None = None) -> None:
         """Spins until a counter reaches `count`."""
         spins, seen, count = Variable(0), Variable(self.module.atomic_load(base, index)), let(count)
         with T.While(seen.get() < count):
+            if meanwhile:
+                meanwhile(spins.get())
             self._pause()
             seen.set(self.module.atomic_load(base, index))
             spins.add(1)
@@ -165,13 +169,19 @@ class TaskQueue:
         self.earlier.set(self.start.get())
 
     @contextmanager
-    def tasks(self, count: Expr) -> Iterator[Expr]:
-        """Adds `count` tasks, and gives the number of each one that this thread claims."""
+    def tasks(self, count: Expr, prepare: Callable[[Expr], Meanwhile] | None = None) -> Iterator[Expr]:
+        """Adds `count` tasks, and gives the number of each one that this thread claims.
+
+        `prepare` gives what to do for a task while the thread waits to start it.
+        """
         with loop(1):
             stop = let(self.start.get() + count)
             with T.While(self.ticket.get() < stop):
-                self.threads.wait_for(self.job, JobField.FINISHED, self.earlier.get())
-                yield let(self.ticket.get() - self.start.get())
+                task = let(self.ticket.get() - self.start.get())
+                with when(self.module.atomic_load(self.job, JobField.FINISHED) < self.earlier.get()):
+                    meanwhile = prepare(task) if prepare else None
+                    self.threads.wait_for(self.job, JobField.FINISHED, self.earlier.get(), meanwhile)
+                yield task
                 self.module.atomic("add", self.job, JobField.FINISHED, 1)
                 self.ticket.set(self.module.atomic("add", self.job, JobField.CLAIMED, 1))
             self.start.set(stop)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ffncc.ir.numbers import NumberType, SubByteInteger
+from ffncc.ir.numbers import NumberType, PackedInteger
 from ffncc_backends.tvm.cpu.codegen.tir import Expr, T, instruction, let, pointer, when
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
 from ffncc_backends.tvm.cpu.forms import MatMulForm
@@ -61,7 +61,7 @@ def integer_weights(v: Vectors, form: MatMulForm, strip: Expr, offset: Expr, wor
 
 
 def _unpacked(v: Vectors, stored: NumberType, strip: Expr, offset: Expr, word: int) -> Expr:
-    if not isinstance(stored, SubByteInteger):
+    if not isinstance(stored, PackedInteger):
         return v.module.load(v.ints, strip, offset + word * v.bytes)
     every_unit = 0x01010101 if stored.unit == 8 else 0x00010001
 
