@@ -39,6 +39,23 @@ def test_an_output_may_overlap_an_input(pair, shift):
     np.testing.assert_array_equal(y, expected)
 
 
+def test_attentions_output_may_be_any_of_its_inputs():
+    b = Builder()
+    q, k, v = (b.input(name, "batch", 2, "tokens", 16) for name in "qkv")
+    y = b("MatMul", b("Softmax", b("MatMul", q, b("Transpose", k, perm=[0, 1, 3, 2]))), v)
+    model, rng = b.model(y, b.dense(b.input("x", "rows", WIDTH))), np.random.default_rng(0)
+    session = ffncc.accelerate(model, threads=1)
+    for shared in "qkv":
+        feeds = {name: rng.standard_normal((1, 2, 200, 16), np.float32) for name in "qkv"}
+        feeds["x"] = np.ones((2, WIDTH), np.float32)
+        expected, binding = plain(model).run(None, feeds)[0], session.io_binding()
+        for name, array in feeds.items():
+            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
+        binding.bind_ortvalue_output(y, ort.OrtValue.ortvalue_from_numpy(feeds[shared]))
+        session.run_with_iobinding(binding)
+        np.testing.assert_allclose(feeds[shared], expected, atol=2e-5)
+
+
 def test_outputs_that_overlap_are_refused():
     b = Builder()
     first = b.dense(b.input("x", "tokens", WIDTH))

@@ -112,16 +112,15 @@ static void describe_operand(const tensor *x, const int64_t *axes, operand *seen
   }
 }
 
-static status describe_inputs(const attention_kernel *kernel, void *call, attention_ports *ports) {
+static status describe_inputs(const attention_kernel *kernel, void *call, tensor *x, attention_ports *ports) {
   int64_t sizes[OPERANDS][4], fits = 1;
-  tensor x;
   for (int axis = BATCH; axis <= COLUMN; axis++) ports->sizes[axis] = 1;
-  for (size_t input = 0; input < RESULT + (size_t)ports->masks; input++) {
+  for (size_t input = 0; input < RESULT + (size_t)ports->masks; input++, x++) {
     size_t place = input + (input >= RESULT);
-    TRY(read_input(call, input, &x));
-    if (place < RESULT ? x.rank != kernel->rank : x.rank > kernel->rank)
-      return refuse("attention was given a tensor with %zu axes", x.rank);
-    describe_operand(&x, place < RESULT ? kernel->axes + place * x.rank : NULL, ports->operands + place, sizes[place]);
+    TRY(read_input(call, input, x));
+    if (place < RESULT ? x->rank != kernel->rank : x->rank > kernel->rank)
+      return refuse("attention was given a tensor with %zu axes", x->rank);
+    describe_operand(x, place < RESULT ? kernel->axes + place * x->rank : NULL, ports->operands + place, sizes[place]);
     for (int axis = BATCH; axis <= COLUMN; axis++)
       if (axis < ROW || place >= RESULT || place == (axis == ROW ? Q : K)) fits &= broadcast(ports->sizes + axis, sizes[place][axis]);
   }
@@ -134,21 +133,31 @@ static status describe_inputs(const attention_kernel *kernel, void *call, attent
   return NULL;
 }
 
-static status compute_attention(void *opened, void *call) {
-  attention_kernel *kernel = opened;
+static status attend_tensors(attention_kernel *kernel, void *call, void **copies) {
   attention_ports ports = kernel->ports;
-  TRY(describe_inputs(kernel, call, &ports));
+  size_t inputs = RESULT + ports.masks;
+  tensor tensors[OPERANDS], *y = tensors + inputs;
+  TRY(describe_inputs(kernel, call, tensors, &ports));
   const int64_t *axes = kernel->axes + RESULT * kernel->rank;
   int64_t sizes[4] = {ports.sizes[BATCH], ports.sizes[HEAD], ports.sizes[ROW], ports.width};
-  tensor y = {.rank = kernel->rank};
-  for (size_t place = 0; place < y.rank; place++) y.sizes[axes[place]] = sizes[4 - y.rank + place];
-  TRY(make_output(call, 0, &y));
-  if (!bytes_of(&y)) return NULL;
-  if (!ports.sizes[COLUMN]) return memset(y.data, 0, bytes_of(&y)), NULL;
-  describe_operand(&y, axes, ports.operands + RESULT, sizes);
+  y->rank = kernel->rank;
+  for (size_t place = 0; place < y->rank; place++) y->sizes[axes[place]] = sizes[4 - y->rank + place];
+  TRY(make_output(call, 0, y));
+  if (!bytes_of(y)) return NULL;
+  if (!ports.sizes[COLUMN]) return memset(y->data, 0, bytes_of(y)), NULL;
+  TRY(separate_inputs(tensors, inputs, 1, copies));
+  for (size_t input = 0; input < inputs; input++) ports.operands[input + (input >= RESULT)].data = tensors[input].data;
+  describe_operand(y, axes, ports.operands + RESULT, sizes);
   static const float zero; /* The product of rows with no channels is that of two zeros. */
   if (!ports.depth) ports.depth = 1, ports.operands[Q] = ports.operands[K] = (operand){.data = &zero};
   return run_attention(kernel, call, &ports);
+}
+
+static status compute_attention(void *opened, void *call) {
+  void *copies[OPERANDS] = {0};
+  status failure = attend_tensors(opened, call, copies);
+  for (size_t place = 0; place < OPERANDS; place++) free(copies[place]);
+  return failure;
 }
 
 static const definition attention_operator = {

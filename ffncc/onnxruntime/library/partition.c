@@ -82,7 +82,7 @@ static int64_t count_tokens(const tensor *x) {
   return tokens;
 }
 
-static size_t bytes_of(const tensor *x) { return sizeof(float) * count_tokens(x) * x->sizes[x->rank - 1]; }
+static size_t bytes_of(const tensor *x) { return sizeof(float) * count_tokens(x) * (x->rank ? x->sizes[x->rank - 1] : 1); }
 
 static int have_the_same_tokens(const tensor *a, const tensor *b) {
   return a->rank == b->rank && !memcmp(a->sizes, b->sizes, 8 * (a->rank - 1));
@@ -143,11 +143,11 @@ static int overlap(const tensor *a, const tensor *b) {
 
 /* A caller may bind one buffer as an input and an output, but the code reads its inputs after it has begun to
  * write. So an input that overlaps an output is replaced by a copy, which is put in `copies` to be freed. */
-static status separate_inputs(const partition *own, tensor *tensors, void **copies) {
-  for (tensor *y = tensors + own->inputs; y < tensors + own->inputs + own->outputs; y++)
+static status separate_inputs(tensor *tensors, size_t inputs, size_t outputs, void **copies) {
+  for (tensor *y = tensors + inputs; y < tensors + inputs + outputs; y++)
     for (tensor *x = tensors; x < y; x++) {
       if (!bytes_of(x) || !bytes_of(y) || !overlap(x, y)) continue;
-      if (x >= tensors + own->inputs) return refuse("two outputs overlap; bind each to a buffer of its own");
+      if (x >= tensors + inputs) return refuse("two outputs overlap; bind each to a buffer of its own");
       if (!(copies[x - tensors] = malloc(bytes_of(x)))) return out_of_memory();
       x->data = memcpy(copies[x - tensors], x->data, bytes_of(x));
     }
@@ -171,7 +171,7 @@ static status run_tensors(partition_kernel *kernel, void *call, tensor *tensors,
     }
     alike &= have_the_same_tokens(x, tensors);
   }
-  TRY(separate_inputs(own, tensors, copies));
+  TRY(separate_inputs(tensors, own->inputs, own->outputs, copies));
   for (size_t port = 0; port < count; port++) ports[port] = tensors[port].data;
   if (alike) return count_tokens(tensors) ? run_rows(kernel, call, ports, count_tokens(tensors)) : NULL;
   for (const tensor *y = tensors + own->inputs; y < tensors + count; y++) {
