@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from ffncc.cli import main
 from ffncc.hosts.text import open_tokenizer, text_batch
 from ffncc.runtime.targets import TARGETS
+from ffncc_backends.tvm.cpu.model_schedule import default_schedule
 from ffncc_backends.tvm.cpu.schedule import KNOBS
 from tests.blocks import worst_error
 
@@ -81,4 +82,5 @@ def test_links_lead_somewhere(page):
 def test_the_cpu_page_lists_every_target_and_knob():
     listed = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs/cpu.md").read_text(), re.MULTILINE)
     assert listed[: len(TARGETS)] == list(TARGETS)
-    assert set(listed[len(TARGETS) :]) == {"threads", "chunk_tokens", *KNOBS}
+    model_knobs = default_schedule(TARGETS["avx2"])
+    assert set(listed[len(TARGETS) :]) == {"threads", "chunk_tokens", *KNOBS, *model_knobs}
