@@ -15,7 +15,7 @@ from ffncc.support.inputs import protect
 from ffncc.support.options import Options
 
 if TYPE_CHECKING:
-    from ffncc.hosts.text import Batch
+    from ffncc.hosts.text import PaddedBatch
     from ffncc.ir import Graph
     from ffncc.ir.model import Model
     from ffncc.runtime.model import CompiledModel
@@ -127,7 +127,7 @@ class Request:
         return open_model(str(as_path(self.source)), self.commit)
 
     @functools.cached_property
-    def batch(self) -> "Batch | None":
+    def batch(self) -> "PaddedBatch | None":
         """The tokens of `text`."""
         if self.text is None or self.whole:
             return None

@@ -17,7 +17,7 @@ from ffncc.compiler.budget.quality import Quality
 from ffncc.compiler.built import Built
 from ffncc.hosts.attention import AttentionKernel, add_attention, read_attention
 from ffncc.hosts.budget import Outcome
-from ffncc.hosts.report import ModelReport, Replaced, form_of, why_float32
+from ffncc.hosts.report import HostReport, Replaced, form_of, why_float32
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.ir import Array, Graph, Weight
 from ffncc.ir.packing import places_from, unpack_weights
@@ -76,8 +76,8 @@ class ModelPlan:
             kind, form_of(graph), entry.block.report, None if narrow else entry.why_float32, narrow
         )
 
-    def report(self, replaced: dict[str, Replaced], left: dict[str, str]) -> ModelReport:
-        return ModelReport(
+    def report(self, replaced: dict[str, Replaced], left: dict[str, str]) -> HostReport:
+        return HostReport(
             **vars(self.quality), replaced=replaced, left=left, tolerance=self.tolerance, promise=self.promise
         )
 

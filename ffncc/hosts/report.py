@@ -72,7 +72,7 @@ class Pauses(dict[str, str]):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class ModelReport(Quality):
+class HostReport(Quality):
     """The parts of a model that were `replaced`, `left` or `paused`, by the host's names for them."""
 
     replaced: dict[str, Replaced]

@@ -29,7 +29,7 @@ _Line = tuple[str, ...]  # one text, or a pair
 
 
 @dataclass(frozen=True)
-class Batch:
+class PaddedBatch:
     """Padded sequences of tokens. `words` has the text of each real token, and `types` its side of a pair."""
 
     ids: Array
@@ -80,7 +80,7 @@ class TextSample:
             return cls("sample", shipped_texts(pairs), tokenizer, SHIPPED)
         return cls("sample", sample, tokenizer)
 
-    def batch(self, longest: int = LONGEST) -> Batch:
+    def batch(self, longest: int = LONGEST) -> PaddedBatch:
         """Draws about `TOKENS` tokens for one block, in sequences of at most `longest`."""
         pieces = self._pieces(min(longest, LONGEST, self._limit, max(_SHORTEST, self._usual)))
         lengths = np.array([len(piece) for _, piece in pieces])
@@ -91,7 +91,7 @@ class TextSample:
 
     def split(
         self, longest: int = WHOLE_LONGEST, size: int | None = None, length: int | None = None
-    ) -> Split[Batch]:
+    ) -> Split[PaddedBatch]:
         """Makes a whole model's sample, in sequences of at most `longest`.
 
         A model of fixed shape gives the `size` of its batches, or the `length` of its sequences, or both.
@@ -99,7 +99,7 @@ class TextSample:
         longest = length or min(longest, self._limit, WHOLE_LONGEST if len(self._lines) >= _MANY else LONGEST)
         pieces = list({tuple(piece[1].ids): piece for piece in self._pieces(longest)}.values())
 
-        def part(indices: Array) -> list[Batch]:
+        def part(indices: Array) -> list[PaddedBatch]:
             groups: list[list[tuple[_Line, Encoding]]] = []
             # From the longest down, so that a batch has little padding.
             for piece in sorted((pieces[at] for at in indices), key=lambda piece: -len(piece[1])):
@@ -138,7 +138,7 @@ class TextSample:
             )
         return pieces
 
-    def _padded(self, pieces: Sequence[tuple[_Line, Encoding]], length: int | None) -> Batch:
+    def _padded(self, pieces: Sequence[tuple[_Line, Encoding]], length: int | None) -> PaddedBatch:
         lengths = np.array([len(piece) for _, piece in pieces])
         mask = np.arange(length or lengths.max()) < lengths[:, None]
         mask = mask[:, ::-1] if self._pads_left else mask
@@ -152,10 +152,10 @@ class TextSample:
                 piece.sequence_ids, piece.offsets, piece.tokens, strict=True
             )
         ]
-        return Batch(ids, mask.astype(np.int64), words, types)
+        return PaddedBatch(ids, mask.astype(np.int64), words, types)
 
 
-def text_batch(path: AnyPath, tokenizer: Tokenizer, longest: int = LONGEST) -> Batch:
+def text_batch(path: AnyPath, tokenizer: Tokenizer, longest: int = LONGEST) -> PaddedBatch:
     """Draws one batch from a file, for a model that takes any shape."""
     return TextSample.from_file(path, tokenizer).batch(longest)
 

@@ -17,7 +17,7 @@ from ffncc.ir.precision import Array
 from ffncc.ir.record import Record, described_weights
 from ffncc.ir.weights import SLAB_SIZE, Facts, Weight
 from ffncc.support.arrays import FLOAT32
-from ffncc.support.integers import round_up
+from ffncc.support.integers import ceil_div, round_up
 
 _LINE = 64
 
@@ -38,34 +38,53 @@ class VectorPlace:
 
 @dataclass(frozen=True)
 class TablePlace:
-    """Where a table lies: row by row in its own dtype, and then any scales of its rows."""
+    """Where a table lies: row by row, and then any scales of its rows.
+
+    A row of 12-bit integers is each one's high 8 bits, and then their low 4, two to a byte.
+    """
 
     offset: int
     cold: bool = False
 
     @staticmethod
-    def scales_offset(table: Weight) -> int:
-        return round_up(table.values.nbytes, _LINE)
+    def row_bytes(table: Weight) -> int:
+        return ceil_div(table.shape[1] * table.number.bits, 8)
+
+    @classmethod
+    def scales_offset(cls, table: Weight) -> int:
+        return round_up(table.shape[0] * cls.row_bytes(table), _LINE)
 
     @classmethod
     def size(cls, table: Weight) -> int:
         return cls.scales_offset(table) + (0 if table.scales is None else table.scales.nbytes)
 
-    def _arrays(self, like: Weight, memory: Array) -> tuple[Array, Array | None]:
-        values, at = _view(memory, self.offset, like.values.dtype, like.shape), self.scales_offset(like)
-        return values, None if like.scales is None else _view(
-            memory, self.offset + at, FLOAT32, like.scales.shape
-        )
+    def _rows(self, like: Weight, memory: Array) -> Array:
+        return _view(memory, self.offset, np.dtype(np.uint8), (like.shape[0], self.row_bytes(like)))
+
+    def _scales(self, like: Weight, memory: Array) -> Array:
+        return _view(memory, self.offset + self.scales_offset(like), FLOAT32, (like.shape[0], 1))
 
     def pack(self, weight: Weight, memory: Array) -> None:
-        values, scales = self._arrays(weight, memory)
-        values[...] = weight.values
-        if scales is not None:
-            scales[...] = weight.scales
+        rows, values, width = self._rows(weight, memory), weight.values, weight.shape[1]
+        if weight.number.bits == 12:
+            rows[:, :width], rows[:, width:] = values >> 4, values[:, ::2] & 15
+            rows[:, width : width + width // 2] |= values[:, 1::2].astype(np.uint8) << 4
+        else:
+            rows.view(values.dtype)[...] = values
+        if weight.scales is not None:
+            self._scales(weight, memory)[...] = weight.scales
 
     def unpack(self, memory: Array, name: str, facts: Facts) -> Weight:
-        values, scales = self._arrays(Weight.zeros(name, *facts), memory)
-        return Weight(name, values.copy(), facts[2], None if scales is None else scales.copy())
+        like = Weight.zeros(name, *facts)
+        rows, width = self._rows(like, memory), like.shape[1]
+        if like.number.bits == 12:
+            low = np.stack([rows[:, width:] & 15, rows[:, width:] >> 4], axis=-1).reshape(len(rows), -1)
+            values = rows[:, :width].view(np.int8).astype(np.int16) << 4 | low[:, :width]
+        else:
+            values = rows.view(like.values.dtype).copy()
+        return Weight(
+            name, values, like.format, None if like.scales is None else self._scales(like, memory).copy()
+        )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import onnx
 
 from ffncc.frontends import as_path
 from ffncc.frontends.wording import blaming
-from ffncc.hosts.report import LOG, ModelReport
+from ffncc.hosts.report import LOG, HostReport
 from ffncc.onnxruntime.library import LIBRARY, SIGNATURE, PartitionCode
 from ffncc.onnxruntime.model import SourceModel
 from ffncc.onnxruntime.planning import Planner
@@ -56,7 +56,7 @@ def _opened(model: Source, saved: AnyPath | None, settings: Mapping[str, Any]) -
 @needing_memory("accelerating the model")
 def write_accelerated(
     model: Source, folder: AnyPath, also: Sequence[str] = (), **settings: Any
-) -> tuple[ModelReport, list[Path]]:
+) -> tuple[HostReport, list[Path]]:
     """Writes the model and its library, after running and checking them. `also` adds targets."""
     options = _options(settings)
     if len({find_target(name.lower()).machine for name in (options.target, *also)}) > 1:

@@ -17,7 +17,7 @@ from ffncc.hosts.attention import AttentionDecisions
 from ffncc.hosts.budget import HOST_ROUNDING, Outcome, compile_each, judged_by, spend
 from ffncc.hosts.partitioner import Partition
 from ffncc.hosts.plan import ModelPlan, fingerprints, read_plan
-from ffncc.hosts.report import ModelReport
+from ffncc.hosts.report import HostReport
 from ffncc.hosts.subgraph import Subgraph
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.onnxruntime.attention import ATTENTION
@@ -167,7 +167,7 @@ class Planner:
             raise self._failure(f"the result is past {where}: {quality.describe()}")
         return plan if plan.promise else dataclasses.replace(plan, quality=quality)
 
-    def report(self, plan: ModelPlan) -> ModelReport:
+    def report(self, plan: ModelPlan) -> HostReport:
         graphs = [partition.graph for partition in self.parts]
         report = plan.report({g.name: plan.replaced(g.name, "partition", g) for g in graphs}, self._left())
         precisions = Counter(kernel.precision for kernel in plan.attention.values())

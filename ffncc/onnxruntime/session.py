@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import onnx
 
 from ffncc.hosts.plan import ModelPlan
-from ffncc.hosts.report import ModelReport
+from ffncc.hosts.report import HostReport
 from ffncc.onnxruntime.library import LIBRARY
 from ffncc.runtime.memory import Bytes
 from ffncc.support.errors import UnsupportedError
@@ -25,7 +25,7 @@ class Session(ort.InferenceSession):  # type: ignore[misc]
     """A session of an accelerated model. It maps what it needs of its files, which may then be deleted."""
 
     ffncc_plan: ModelPlan
-    ffncc_report: ModelReport
+    ffncc_report: HostReport
 
     def __init__(self, folder: Path, options: Any, lent: Mapping[str, Bytes] = {}) -> None:
         """Opens `folder`'s model, with the arrays in `lent` as the initializers of those names."""

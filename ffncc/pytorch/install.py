@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ffncc.hosts.plan import ModelPlan
-from ffncc.hosts.report import ModelReport
+from ffncc.hosts.report import HostReport
 from ffncc.pytorch.code.patches import Patch, apply_patches, revert_patches
 from ffncc.pytorch.finding.sites import Site
 from ffncc.pytorch.running.dispatch import Dispatcher
@@ -30,7 +30,7 @@ def is_accelerated(model: nn.Module) -> bool:
     return is_packed or any(_INSTALLED in vars(module) for module in model.modules())
 
 
-def install(model: nn.Module, runners: Mapping[Site, Runner], report: ModelReport, plan: ModelPlan) -> None:
+def install(model: nn.Module, runners: Mapping[Site, Runner], report: HostReport, plan: ModelPlan) -> None:
     """Patches the model and packs its weights. All that can fail comes before the first change."""
     spill = SpillFile()
     patches: list[Patch] = []

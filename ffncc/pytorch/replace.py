@@ -7,7 +7,7 @@ from torch import nn
 
 from ffncc.hosts.budget import compile_each
 from ffncc.hosts.plan import Fingerprints, ModelPlan, fingerprints, read_plan
-from ffncc.hosts.report import LOG, ModelReport
+from ffncc.hosts.report import LOG, HostReport
 from ffncc.hosts.tuning import tune_shapes
 from ffncc.pytorch.code.modules import is_transformers_model
 from ffncc.pytorch.finding.discover import discover
@@ -62,7 +62,7 @@ def _check_model(model: object) -> None:
 
 def _replace(
     model: nn.Module, ffn_only: bool, saved: AnyPath | None, settings: dict[str, Any], options: Options
-) -> ModelReport:
+) -> HostReport:
     """Finds, plans and installs the kernels. The sites, which hold the original weights, end with it."""
     found, left = discover(model, ffn_only)
     if all(sites[0].kind == "norm" for sites in found):

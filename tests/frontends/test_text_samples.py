@@ -10,7 +10,7 @@ import pytest
 
 import ffncc
 from ffncc.cli import main
-from ffncc.hosts.text import Batch
+from ffncc.hosts.text import PaddedBatch
 from ffncc.pytorch.planning.capture import capture
 from tests import tiny_models
 from tests.tiny_text import LINES, WORDS, write_tokenizer
@@ -21,7 +21,7 @@ OF_TEXT = [name for name, case in tiny_models.CASES.items() if set(case.inputs) 
 @pytest.mark.parametrize("name", OF_TEXT)
 def test_the_captured_rows_are_those_that_the_layer_gets(name, tiny):
     (model, folder), ids = tiny(name), tiny_models.make_inputs(name)["input_ids"]
-    batch = Batch(ids.numpy(), np.ones(ids.shape, np.int64), [])
+    batch = PaddedBatch(ids.numpy(), np.ones(ids.shape, np.int64), [])
     seen = tiny_models.capture(name, model, dict.fromkeys(tiny_models.CASES[name].inputs, ids))
     for stack, layers in seen.items():
         x, residual, _ = layers[-1]

@@ -35,7 +35,8 @@ def test_text_takes_its_shape_from_the_model_and_its_padding_does_not_count(mode
         main(["accelerate", str(tmp_path), "-o", str(tmp_path / "fast"), "--text", str(text), "--json"]) == 0
     )
     words = len(" ".join(LINES).split())
-    assert words <= json.loads(capsys.readouterr().out)["tokens"] < 1.3 * words
+    # The texts that the kernels were fitted to are not judged.
+    assert 0.4 * words < json.loads(capsys.readouterr().out)["tokens"] < 0.7 * words
 
 
 def test_a_folder_stands_for_its_one_model(tmp_path):

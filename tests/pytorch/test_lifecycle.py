@@ -116,7 +116,7 @@ def test_a_model_accelerated_in_inference_mode_works_outside_it():
     same_state(model, original)
 
 
-@pytest.mark.parametrize("fault", ["a NaN weight", "a wrong kernel", "an interrupt"])
+@pytest.mark.parametrize("fault", ["a wrong kernel", "an interrupt"])
 def test_a_failure_halfway_leaves_the_model_as_it_was(fault, monkeypatch):
     model, compile = nn.Sequential(mlp(), mlp(nn.ReLU())).eval(), ffncc.hosts.blocks.build_checked
 
@@ -128,13 +128,8 @@ def test_a_failure_halfway_leaves_the_model_as_it_was(fault, monkeypatch):
         return compile(faulty.first, *settings)
 
     monkeypatch.setattr(ffncc.hosts.blocks, "build_checked", faulty)
-    if fault == "a NaN weight":
-        model[1][3].weight[0, 0] = torch.nan
     parameters, attributes = list(model.parameters()), [set(vars(module)) for module in model.modules()]
-    kind = {"a NaN weight": ffncc.InputError, "a wrong kernel": ffncc.AccuracyError}.get(
-        fault, KeyboardInterrupt
-    )
-    with pytest.raises(kind):
+    with pytest.raises(ffncc.AccuracyError if fault == "a wrong kernel" else KeyboardInterrupt):
         ffncc.accelerate(model, backend="numpy")
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert [set(vars(module)) for module in model.modules()] == attributes

@@ -35,7 +35,7 @@ def _never_free_inherited_sessions() -> None:
 after_fork(_never_free_inherited_sessions)
 
 
-class Session:
+class RestingSession:
     """An ONNX Runtime session with its defaults and optimiser, but whose threads rest between calls."""
 
     def __init__(self, lowered: Lowered, options: Options) -> None:
@@ -62,7 +62,7 @@ class Session:
         return {"runtime": f"ONNX Runtime {ort.__version__}", "model": self._summary}
 
 
-class FileSession(Session):
+class FileSession(RestingSession):
     """A session that writes an ONNX file, and runs that file."""
 
     def __init__(self, lowered: Lowered, path: Path, options: Options) -> None:
@@ -81,7 +81,7 @@ class FileSession(Session):
             return super().run(feed)
 
 
-class MemorySession(Session):
+class MemorySession(RestingSession):
     """A session with no file. Weights go as arrays, since a serialised model cannot pass 2 GB."""
 
     def __init__(self, lowered: Lowered, options: Options) -> None:
@@ -122,7 +122,7 @@ class OnnxKernel:
 
     runs_here = True
 
-    def __init__(self, graph: Graph, session: Session, rank: int) -> None:
+    def __init__(self, graph: Graph, session: RestingSession, rank: int) -> None:
         self._weights, self._session, self._batch = graph.weights, session, (None,) * (rank - 2)
 
     def __call__(self, *inputs: Array) -> list[Array]:
@@ -141,7 +141,7 @@ class OnnxModelKernel:
 
     runs_here = True
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: RestingSession) -> None:
         self._session = session
 
     def __call__(self, batch: Batch) -> Array:

@@ -56,7 +56,8 @@ _MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
 # one that has every token.
 _PER_TEXT_LOAD = 0.2
 # Variances, roughly. Only their ratios matter, since each kind's effect is measured.
-_TABLES = {"int16": 1e-8, "int8u": 3e-5}
+# A table has no 8-bit form: its rows cannot be rotated, and those of BERT's commonest tokens would be 3% off.
+_TABLES = {"int16": 1e-8, "int12": 2e-7}
 # A narrower table saves only memory. All of a model's float32 bytes count as this share of its time.
 _MEMORY_SHARE = 0.5
 
@@ -191,8 +192,7 @@ class PlannableModel:
             return dataclasses.replace(step, precision=chosen.form)
         assert isinstance(step, Lookup)
         if (key := (step.table, chosen.form)) not in self._tables:
-            # No product sums a table's integers, so they may use their whole range, as an input's do.
-            self._tables[key] = step.table.rounded(chosen.form, chosen.form.encode)
+            self._tables[key] = step.table.rounded(chosen.form)
         return dataclasses.replace(step, table=self._tables[key])
 
     def _study(self, calibration: Sequence[Batch]) -> dict[Graph, Narrowing]:
@@ -242,7 +242,9 @@ class PlannableModel:
             return attention_alternatives(self.abilities, time, self.model.interface.task == "language model")
         if isinstance(step, Lookup) and step.by == "id" and self.abilities.precisions:
             bit = _MEMORY_SHARE * self.exact_time * step.table.values.size / self.model.parameters / 32
-            held, bits = step.table.number.bits, {name: Format(name).number.bits for name in _TABLES}
-            forms = (Alternative(Format(n), bits[n], bit * (held - bits[n]), _TABLES[n]) for n in _TABLES)
+            # A language model's shortlist reads 16-bit rows, which a tied table then shares.
+            names = ["int16"] if self.model.decodes else list(_TABLES)
+            held, bits = step.table.number.bits, {name: Format(name).number.bits for name in names}
+            forms = (Alternative(Format(n), bits[n], bit * (held - bits[n]), _TABLES[n]) for n in names)
             return worthwhile(forms, bit * held)
         return ()

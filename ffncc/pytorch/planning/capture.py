@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from ffncc.hosts.subgraph import Rows
-from ffncc.hosts.text import Batch
+from ffncc.hosts.text import PaddedBatch
 from ffncc.ir import Array, Graph
 from ffncc.ir.reference import evaluate
 from ffncc.pytorch.code.modules import is_transformers_model
@@ -34,7 +34,7 @@ def open_model(source: str, revision: str | None) -> nn.Module:
     return model.eval()  # type: ignore[no-any-return]
 
 
-def capture(model: Any, graph: Graph, layer: int, batch: Batch) -> Rows:
+def capture(model: Any, graph: Graph, layer: int, batch: PaddedBatch) -> Rows:
     """Gives the block's inputs, with one row for each of the batch's tokens."""
     first = graph.matmuls[0].x
     rows = [m.w.dense(np.float32, (*[0] * (m.w.values.ndim - 2), 0)) for m in graph.matmuls if m.x is first]

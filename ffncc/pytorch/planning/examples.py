@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ffncc.compiler.budget.sample import Split
 from ffncc.hosts.examples import split_calls
 from ffncc.hosts.outputs import Padding
-from ffncc.hosts.text import WHOLE_LONGEST, Batch, TextSample, needs_texts, open_tokenizer
+from ffncc.hosts.text import WHOLE_LONGEST, PaddedBatch, TextSample, needs_texts, open_tokenizer
 from ffncc.support.errors import InputError
 from ffncc.support.options import Options
 
@@ -67,7 +67,7 @@ def _from_texts(model: nn.Module, texts: Any) -> Split[Any]:
     ):
         names.append("token_type_ids")
 
-    def call(batch: Batch) -> dict[str, Tensor]:
+    def call(batch: PaddedBatch) -> dict[str, Tensor]:
         return {name: torch.tensor(x, device=inner.device) for name, x in batch.feeds(names).items()}
 
     sample = TextSample.of(texts, own or _checkpoint_tokenizer(inner), pairs)

@@ -190,7 +190,7 @@ def test_skipping_zeros_after_relu_changes_no_bit(target):
     graph = dataclasses.replace(block, core=dataclasses.replace(block.core, up=up)).graph()
     kernel, (x, _) = kernel_for(graph, target), make_inputs(graph, 12)
     x[0], x[1, 0] = 0, np.nan
-    assert kernel.program.sections[0].products[1].skips_zeros
+    assert kernel.program.sections[0].matmul_tasks[1].skips_zeros
     alone = np.concatenate([kernel(token[None])[0] for token in x])
     np.testing.assert_array_equal(alone, kernel(x)[0])
     assert worst_error(alone[2:], evaluate(graph, x[2:])) < 2e-6

@@ -178,7 +178,7 @@ def test_pools_agree_with_float64(kind):
     assert_close(model_of([lookup, pool], 13, "embedder"), batch, 1e-5)
 
 
-@pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8u", "int16"])
+@pytest.mark.parametrize("storage", ["float16", "bfloat16", "int12", "int16"])
 def test_a_lookup_reads_a_narrow_table(storage):
     table = normal("x", VOCABULARY, 13)
     dtype = {"float16": np.float16, "bfloat16": BFLOAT16}.get(storage)

@@ -66,7 +66,7 @@ def test_an_8_bit_model_keeps_no_float32_matrix_and_its_table_is_narrow(classifi
     guards = [graph.guard for graph in lowered.graphs if graph.matmuls]
     assert {m.w.storage for guard in guards for m in guard.exact.matmuls} <= {"int12", "float32"}
     assert {m.w.storage for guard in guards[:-1] for m in guard.exact.matmuls} == {"int12"}
-    assert lowered.steps[0].table.storage == "int8u"
+    assert lowered.steps[0].table.storage == "int12"
 
 
 def test_a_repeated_input_is_never_both_planned_on_and_held_out(classifier):

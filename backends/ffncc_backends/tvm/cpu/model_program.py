@@ -91,7 +91,8 @@ class TableCode:
 
     rows: int
     width: int
-    dtype: str
+    number: str  # one of `NUMBERS`
+    row_bytes: int
     scales_offset: int | None
     cold: bool
 

@@ -14,6 +14,8 @@ from ffncc_backends.tvm.cpu import model_program as p
 from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout, attention_form
 from ffncc_backends.tvm.cpu.worker import Request
 
+_HUGE_TABLE = 64 << 20  # bytes, as for a hundred languages
+
 
 @dataclass(frozen=True)
 class LoweredStep:
@@ -55,12 +57,13 @@ def lower_step(step: Step, model: Model, target: Target, schedule: Schedule, dec
 
 
 def _table(
-    table: Weight, cold: bool
+    table: Weight, decodes: bool
 ) -> tuple[p.TableCode, tuple[tuple[Weight, Place], ...], tuple[int, int]]:
-    """A table's code, place and sizes. Generation reads few of its rows, so there it lies in cold memory."""
+    """A table's code, place and sizes. It is cold if few of its rows are read: in generation, or if it is huge."""
     (rows, width), size = table.shape, TablePlace.size(table)
+    cold = decodes or (table.format is not None and size > _HUGE_TABLE)
     scales = None if table.scales is None else TablePlace.scales_offset(table)
-    code = p.TableCode(rows, width, table.values.dtype.name, scales, cold)
+    code = p.TableCode(rows, width, table.number.name, TablePlace.row_bytes(table), scales, cold)
     return code, ((table, TablePlace(0, cold)),), (0, size + LINE) if cold else (size, 0)
 
 

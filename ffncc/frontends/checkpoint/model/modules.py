@@ -58,7 +58,7 @@ _NORMALIZE_FLOOR, _LAYER_NORM_EPS = 1e-12, 1e-5  # PyTorch's defaults
 
 
 @dataclass(frozen=True)
-class Module:
+class ModuleEntry:
     """One entry of modules.json. `kind` is its class, by its short name if it is the library's own."""
 
     kind: str
@@ -81,7 +81,7 @@ class Pipeline:
     """What sentence-transformers saved beside a model. A plain checkpoint has no modules and no settings."""
 
     def __init__(self, files: Files) -> None:
-        self.modules: list[Module] = []
+        self.modules: list[ModuleEntry] = []
         self.transformer_files = files
         self.library: Config = {}  # config_sentence_transformers.json
         self.options: Config = {}  # the Transformer module's
@@ -189,7 +189,7 @@ class Pipeline:
         return Slice(x, 0, width) if width < x.width else x
 
 
-def _read_modules(files: Files) -> list[Module]:
+def _read_modules(files: Files) -> list[ModuleEntry]:
     entries = read_json(files.path(MODULES), MAX_JSON_BYTES)
     modules = []
     for entry in entries if isinstance(entries, list) and entries else [entries]:
@@ -200,7 +200,7 @@ def _read_modules(files: Files) -> list[Module]:
                     if kind.startswith("sentence_transformers.")
                     else f"{kind} (custom code)"
                 )
-                modules.append(Module(kind, folder, Subfolder(files, folder) if folder else files))
+                modules.append(ModuleEntry(kind, folder, Subfolder(files, folder) if folder else files))
             case _:
                 raise InputError(
                     f"{MODULES} has {reprlib.repr(entry)}; expected a list of modules, "
@@ -209,7 +209,7 @@ def _read_modules(files: Files) -> list[Module]:
     return modules
 
 
-def _pools(module: Module) -> list[Pool]:
+def _pools(module: ModuleEntry) -> list[Pool]:
     config = module.config()
     known = {"pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"}
     for key in config.keys() - known - {flag for _, flag in _MODES.values()}:
@@ -232,7 +232,7 @@ def _pools(module: Module) -> list[Pool]:
     ]
 
 
-def _dense(x: Node, module: Module, config: Config, role: str, outline: bool) -> Node:
+def _dense(x: Node, module: ModuleEntry, config: Config, role: str, outline: bool) -> Node:
     word = str(config.get("activation_function", "torch.nn.Tanh"))
     function = find_activation(word.rpartition(".")[2]) if word.startswith("torch.") else None
     if function is None:
@@ -249,18 +249,18 @@ def _dense(x: Node, module: Module, config: Config, role: str, outline: bool) ->
     return Residual(y, x)
 
 
-def _layer_norm(x: Node, module: Module, _config: Config, role: str, outline: bool) -> Node:
+def _layer_norm(x: Node, module: ModuleEntry, _config: Config, role: str, outline: bool) -> Node:
     reader = module.weights(outline)
     scale = reader.weight(f"{role}_scale", "norm.weight", x.width)
     return Norm(x, "layer", _LAYER_NORM_EPS, scale, reader.weight(f"{role}_bias", "norm.bias", x.width))
 
 
-def _normalize(x: Node, _module: Module, _config: Config, _role: str, _outline: bool) -> Node:
+def _normalize(x: Node, _module: ModuleEntry, _config: Config, _role: str, _outline: bool) -> Node:
     length = Pointwise("sqrt", (Reduce(Pointwise("multiply", (x, x)), "sum"),))
     return Pointwise("divide", (x, Pointwise("maximum", (length, _NORMALIZE_FLOOR))))
 
 
-_ON_SENTENCES: dict[str, Callable[[Node, Module, Config, str, bool], Node]] = {
+_ON_SENTENCES: dict[str, Callable[[Node, ModuleEntry, Config, str, bool], Node]] = {
     "Dense": _dense,
     "LayerNorm": _layer_norm,
     "Normalize": _normalize,

@@ -68,19 +68,30 @@ class TableRow:
     """Reads one row of a table as float32, a vector at a time. Lanes past its width hold anything."""
 
     def __init__(self, v: Vectors, code: TableCode, table: Expr, index: Expr) -> None:
-        self.v, self.dtype, self.size = v, code.dtype, NUMBERS[code.dtype].bits // 8
-        self.start = let(table + index * (code.width * self.size))
-        scaled = code.scales_offset is not None
-        self.scale = (
-            v.splat(v.module.load("float32", table + code.scales_offset, index * 4)) if scaled else None
-        )
+        self.v, self.code, self.start = v, code, let(table + index * code.row_bytes)
+        self.scale = None
+        if code.scales_offset is not None:
+            self.scale = v.splat(v.module.load("float32", table + code.scales_offset, index * 4))
 
     def __call__(self, column: Expr) -> Expr:
-        v, halves = self.v, self.dtype in ("bfloat16", "float16")
-        stored = v.module.load(
-            f"{'uint16' if halves else self.dtype}x{v.lanes}", self.start, column * self.size
-        )
-        if halves:
-            bits = let(T.Cast(v.ints, stored))
-            return v.from_bits(bits << v.integer(16) if self.dtype == "bfloat16" else v.widened_float16(bits))
+        v, number = self.v, NUMBERS[self.code.number]
+
+        def load(kind: str, size: int) -> Expr:
+            return v.module.load(f"{kind}x{v.lanes}", self.start, column * size)
+
+        if number.name in ("bfloat16", "float16"):
+            bits = let(T.Cast(v.ints, load("uint16", 2)))
+            return v.from_bits(
+                bits << v.integer(16) if number.name == "bfloat16" else v.widened_float16(bits)
+            )
+        if number.bits == 12:
+            stored = T.Cast(v.ints, load("int8", 1)) << v.integer(4) | self._low_bits(column)
+        else:
+            stored = load(number.dtype.name, number.dtype.itemsize)
         return stored if self.scale is None else let(T.Cast(v.floats, stored) * self.scale)
+
+    def _low_bits(self, column: Expr) -> Expr:
+        v = self.v
+        pairs = v.module.load(f"uint8x{v.lanes // 2}", self.start + self.code.width, column >> 1)
+        each = T.Cast(v.ints, T.Shuffle([pairs, pairs], [lane // 2 for lane in range(v.lanes)]))
+        return each >> v.joined([T.int32(lane % 2 * 4) for lane in range(v.lanes)]) & v.integer(15)

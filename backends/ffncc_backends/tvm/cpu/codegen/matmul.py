@@ -94,7 +94,6 @@ class MatMulLoops:
         apart = let(ceil_div(stop - start, streams) * strip_bytes)
         turn_bytes = _LINES_IN_A_TURN * LINE
         turns = div(minimum(apart * streams, _MOST_PREFETCHED), turn_bytes)
-        turns = select(equal(mod(self._knob(Knob.BLOCK_DEPTH), 2), 1), 0, turns)  # LAB
 
         def meanwhile(turn: Expr) -> None:
             with when(turn < turns):

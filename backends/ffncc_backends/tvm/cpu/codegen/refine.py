@@ -100,7 +100,7 @@ class _Refiner:
                 module.set_word(self.words, self.count.get(), word)
                 self.count.add(1)
                 row = TableRow(self.v, self.code, self.table, word)
-                with steps(0, self.code.width * row.size, LINE) as line:
+                with steps(0, self.code.row_bytes, LINE) as line:
                     prefetch(row.start, line)
 
     def _compute(self, word: Expr) -> None:

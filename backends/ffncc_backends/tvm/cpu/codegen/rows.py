@@ -1,6 +1,7 @@
 """Emits the nodes between matmuls along one row, as an epilogue or as a stage of their own."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -141,7 +142,7 @@ class RowValues:
             squares = mean_of(lambda x: (shifted := row.shifted(v, x)) * shifted) - rest * rest
             variance = let(T.Max(T.float64(0), squares) + T.float64(norm.eps) * gain.get() * gain.get())
             inverse = T.Min(T.float64(_LARGEST), T.float64(1) / intrinsic("float64", "sqrt", variance))
-            inverse = T.Select(variance > T.float64(0), inverse, T.float64(0) / variance)
+            inverse = T.Select(variance > T.float64(0), inverse, T.FloatImm("float64", math.nan))
             for variable, value in zip(
                 found, row._replace(rest=spread(rest), inverse=spread(inverse)), strict=True
             ):
