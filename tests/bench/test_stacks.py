@@ -1,5 +1,8 @@
 """Each contender must compute the block, or its time means nothing."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -110,7 +113,8 @@ def test_openvino_keeps_narrow_weights_without_loss(dtype):
 
 
 def test_openvino_is_loaded_without_the_part_that_reports_its_use():
-    assert not hasattr(open_vino.ov, "convert_model")
+    check = "import ffncc.bench.peers.open_vino, sys; assert sys.modules['openvino_telemetry'] is None"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -29,6 +29,7 @@ from ffncc_backends.tvm.cpu.kernel import CpuKernel
 from ffncc_backends.tvm.cpu.model_link import StepCall, link_model
 from ffncc_backends.tvm.cpu.model_program import DriverSetting, FlowField
 from ffncc_backends.tvm.cpu.model_steps import LoweredStep, attention_settings, lower_step
+from ffncc_backends.tvm.cpu.schedule import wants_many_rows
 from ffncc_backends.tvm.cpu.worker import Request
 
 _DRIVER: Request = ("driver", "emit_driver", ())
@@ -123,10 +124,10 @@ class CpuModel(NativeModel):
         for step in flow.steps:
             starts = self._starts.get(_weights_key(step), (0, 0))
             if isinstance(step, Call):
-                build = self._block_of[step.graph].build
-                yield StepCall(
-                    build.image, build.settings, starts, build.shared_scratch + build.thread_scratch
-                )
+                block = self._block_of[step.graph]
+                build, scratch = block.build, block.build.shared_scratch + block.build.thread_scratch
+                rowwise = not wants_many_rows(block.program)
+                yield StepCall(build.image, build.settings, starts, scratch, rowwise=rowwise)
             else:
                 own = self._lowered(step, flow)
                 settings = (

@@ -24,6 +24,7 @@ class StepCall:
     weights: tuple[int, int]  # where its hot and its cold ones start
     scratch: int  # bytes for each thread,
     key_scratch: int = 0  # and more for each token of the longest text
+    rowwise: bool = False
 
 
 class _Written(NamedTuple):
@@ -48,14 +49,15 @@ def link_model(
         words[DriverSetting.FLOWS + number] = len(words)
         (of_tokens, token_size), (of_texts, text_size) = _place_values(flow, False), _place_values(flow, True)
         token_bytes, text_bytes = max(token_bytes, token_size), max(text_bytes, text_size)
-        offsets, answer = of_tokens | of_texts | {flow.output: p.ANSWERS}, flow.types[flow.output]
-        words += [len(flow.steps), 4 * answer.width, answer.per_text]  # FlowField
+        offsets, types = of_tokens | of_texts | {flow.output: p.ANSWERS}, flow.types
+        words.append(len(flow.steps))  # FlowField
         for step, call in zip(flow.steps, own, strict=True):
             symbols, ports = call.image.symbols, (*step.inputs, *step.outputs)
             words += [starts[call.image.code] + symbols.get(name, 0) for name in ("ffncc_run", "ffncc_work")]
             words += [*call.weights, settings_at[call.settings], len(call.settings)]
-            words += [flow.types[step.outputs[0]].per_text, len(ports)]  # the last of StepField
-            words += [word for name in ports for word in (offsets[name], flow.types[name].per_text)]
+            words += [types[step.outputs[0]].per_text, call.rowwise, len(ports)]  # the last of StepField
+            for name in ports:
+                words += [offsets[name], types[name].per_text, 4 * types[name].width]  # PortField
             most_ports = max(most_ports, len(ports))
     header_words = len(GroupField) + most_ports + BlockField.SETTINGS + max(map(len, settings_at))
     derived = {

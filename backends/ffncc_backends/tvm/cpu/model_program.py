@@ -20,7 +20,7 @@ class DriverSetting(IntEnum):
     """Indexes the driver's settings, which follow those that its callers read. Then each flow has a word."""
 
     GROUP_TOKENS = len(ModelSetting)  # about how many tokens go through all the steps together
-    # Each thread takes groups of its own if it then has this many tokens. Else all threads share each step.
+    # Each thread takes groups, or else a block's rows, of its own if it then has this many tokens.
     SOLO_TOKENS = GROUP_TOKENS + 1
     TOKEN_BYTES = GROUP_TOKENS + 2  # of the values that have a row for each token
     TEXT_BYTES = GROUP_TOKENS + 3  # of those that have a row for each text
@@ -34,8 +34,6 @@ class FlowField(IntEnum):
     """Indexes the words of a flow, which is a list of steps. Its steps follow."""
 
     STEPS = 0
-    ANSWER_BYTES = 1  # of a row
-    PER_TEXT = 2  # whether each text has one row of answers
 
 
 class StepField(IntEnum):
@@ -48,7 +46,8 @@ class StepField(IntEnum):
     SETTINGS = 4  # where its settings start among the model's
     SETTING_COUNT = 5
     PER_TEXT = 6  # whether it is run on a row for each text
-    PORTS = 7
+    ROWWISE = 7  # whether each thread may run it on rows of its own
+    PORTS = 8
 
 
 class PortField(IntEnum):
@@ -56,6 +55,7 @@ class PortField(IntEnum):
 
     OFFSET = 0  # among one token's or one text's values, or ANSWERS
     PER_TEXT = 1
+    ROW_BYTES = 2
 
 
 class GroupField(IntEnum):

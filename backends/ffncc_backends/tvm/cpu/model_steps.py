@@ -59,7 +59,7 @@ def lower_step(step: Step, model: Model, target: Target, schedule: Schedule, dec
 def _table(
     table: Weight, decodes: bool
 ) -> tuple[p.TableCode, tuple[tuple[Weight, Place], ...], tuple[int, int]]:
-    """A table's code, place and sizes. It is cold if few of its rows are read: in generation, or if it is huge."""
+    """A table's code, place and sizes. It is cold if few of its rows are ever read."""
     (rows, width), size = table.shape, TablePlace.size(table)
     cold = decodes or (table.format is not None and size > _HUGE_TABLE)
     scales = None if table.scales is None else TablePlace.scales_offset(table)

@@ -56,6 +56,11 @@ def knobs_of(schedule: Schedule, operand: PackedOperand) -> Knobs:
     return Knobs(*(schedule[f"{operand.number}.{name}"] for name in KNOBS))
 
 
+def wants_many_rows(program: Program) -> bool:
+    """Whether it has experts or runs on AMX, where few rows at a time would wait for the weights."""
+    return bool(program.sections[0].tables) or any(operand.form.amx for operand in program.operands)
+
+
 def default_schedule(program: Program, l2_bytes: int, cores: int, tokens: int) -> dict[str, int]:
     section = program.sections[0]
     work = sum(
@@ -66,9 +71,8 @@ def default_schedule(program: Program, l2_bytes: int, cores: int, tokens: int) -
         member.width for tasks in rows for stage in tasks.stages for member in (stage.root, *stage.members)
     )
     threads = max(1, tokens * work // _WORK_WORTH_A_THREAD, program.weight_bytes // _BYTES_WORTH_A_THREAD)
-    # Short chunks keep values in cache from one phase to the next. Experts and AMX want many rows at once.
-    long = section.tables or any(operand.form.amx for operand in program.operands)
-    chunk = program.capacity if long else min(program.capacity, max(256, 128 * cores))
+    # Short chunks keep values in cache from one phase to the next.
+    chunk = program.capacity if wants_many_rows(program) else min(program.capacity, max(256, 128 * cores))
     schedule = {"threads": min(ALL_THREADS, threads), "chunk_tokens": chunk}
     for operand in program.operands:
         knobs = _default_knobs(program, operand, l2_bytes, tokens)

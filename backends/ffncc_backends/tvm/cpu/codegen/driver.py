@@ -1,10 +1,11 @@
 """Emits the code that runs any whole model: it cuts a batch into groups of texts, and calls each step.
 
-With many texts, each thread takes whole groups through the model, and never waits for another. With few, the
-threads share each step.
+With many texts, each thread takes whole groups through the model, and never waits for another. With few long
+ones, each takes its own rows through a whole block. With few tokens, the threads share each matmul.
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from ffncc.runtime.abi import CACHE_WORDS, WORD, BlockField, CacheField, ModelPort
 from ffncc.runtime.targets import Target
@@ -23,6 +24,7 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     loop,
     maximum,
     minimum,
+    mod,
     select,
     when,
 )
@@ -31,6 +33,21 @@ from ffncc_backends.tvm.cpu.program import JobField
 
 # Groups are even enough for a thread each if no text is longer than this part of a thread's tokens.
 _EVEN_PARTS = 3
+_GROUPS, _ROWS = 0, 1  # what a job shares out
+_ROWS_JOB = p.JOB_BYTES // 2  # where the job that shares a block's rows lies, within the call's
+
+
+class _StepRun(NamedTuple):
+    """One call of a step, on the texts from `first` up to `stop`, and on one of `parts` of their rows."""
+
+    step: Expr  # the address of its words
+    first: Expr
+    stop: Expr
+    seat: Expr  # whose values it reads and writes
+    thread: Expr  # whose scratch it takes
+    threads: Expr
+    part: Expr
+    parts: Expr
 
 
 class _PlanField(IntEnum):
@@ -38,24 +55,32 @@ class _PlanField(IntEnum):
 
     TEXTS = JobField.SETTINGS
     LONGEST = TEXTS + 1  # the most keys of any text, with its cache
-    GROUPS = TEXTS + 2
+    ROUNDS = TEXTS + 2  # groups for each seat
     SEATS = TEXTS + 3  # threads that take groups
     THREADS = TEXTS + 4
-    SEAT_BYTES = TEXTS + 5  # of a header and a group's values
-    STEP_BYTES = TEXTS + 6  # of one thread's scratch for a step
+    SEAT_BYTES = TEXTS + 5  # of a group's values
+    STEP_BYTES = TEXTS + 6  # of one thread's header and scratch for a step
 
 
 def emit_driver(target: Target) -> Module:
     module = Module()
     threads = Threads(module, target)
     threads.define()
+    with module.function("step", 1 + len(_StepRun._fields)) as [job, *arguments]:
+        _Job(module, job).run_step(_StepRun(*arguments))
     with module.function("group", 4) as [job, seat, first, stop]:
-        _Job(module, job).run_group(seat, first, stop)
+        _Job(module, job).run_group(threads, seat, first, stop)
     with module.function("ffncc_work", 1) as [job], threads.seat(job) as seat:
-        _Job(module, job).take_groups(threads, seat)
+        with when(equal(module.word(job, JobField.SECTION), _GROUPS)):
+            _Job(module, job).take_groups(threads, seat)
+        with when(equal(module.word(job, JobField.SECTION), _ROWS)):
+            run = _StepRun(*(module.word(job, JobField.SETTINGS + at) for at in range(len(_StepRun._fields))))
+            with TaskQueue(threads, job).tasks(run.parts) as part:
+                call("step", job - _ROWS_JOB, *run._replace(part=part, thread=seat))
     with module.function("ffncc_run", 5) as [block, ports, texts, count, job]:
         module.set_word(job, JobField.BLOCK, block)
         module.set_word(job, JobField.PORTS, ports)
+        module.set_word(job, JobField.SECTION, _GROUPS)
         plan = _Call(module, block, ports).plan(texts, count)
         for field, value in plan.items():
             module.set_word(job, field, value)
@@ -97,19 +122,21 @@ class _Call:
         share = div(tokens, threads)
         solo = T.And(share >= self._setting(DriverSetting.SOLO_TOKENS), share >= longest.get() * _EVEN_PARTS)
         seats = select(solo, threads, 1)
+        rounds = ceil_div(tokens, seats * group_tokens)
         # A group's first and last text each reach past its share by at most half of their tokens.
         rows = minimum(tokens, group_tokens + most_new.get())
         values = _room_for(rows) * self._setting(DriverSetting.TOKEN_BYTES)
         values += _room_for(minimum(texts, rows)) * self._setting(DriverSetting.TEXT_BYTES)
         key_bytes = longest.get() * self._setting(DriverSetting.KEY_SCRATCH)
+        header = self._setting(DriverSetting.HEADER_BYTES)
         return {
             _PlanField.TEXTS: texts,
             _PlanField.LONGEST: longest.get(),
-            _PlanField.GROUPS: seats * ceil_div(tokens, seats * group_tokens),
+            _PlanField.ROUNDS: select(seats > 1, 2 * rounds - 1, rounds),
             _PlanField.SEATS: seats,
             _PlanField.THREADS: threads,
-            _PlanField.SEAT_BYTES: self._setting(DriverSetting.HEADER_BYTES) + values,
-            _PlanField.STEP_BYTES: self._setting(DriverSetting.STEP_SCRATCH) + key_bytes,
+            _PlanField.SEAT_BYTES: values,
+            _PlanField.STEP_BYTES: header + self._setting(DriverSetting.STEP_SCRATCH) + key_bytes,
         }
 
 
@@ -121,12 +148,22 @@ class _Job(_Call):
         self.job, self.planned = job, {field: module.word(job, field) for field in _PlanField}
 
     def take_groups(self, threads: Threads, seat: Expr) -> None:
-        """A text belongs to the group whose even share of the tokens holds its middle."""
-        texts, groups = self.planned[_PlanField.TEXTS], self.planned[_PlanField.GROUPS]
-        tokens, text = self._offset(texts), Variable(0)
+        """A text belongs to the group whose share of the tokens holds its middle.
+
+        With several seats, each round's groups are smaller than the last one's, so that all end together.
+        """
+        texts, seats, rounds = (
+            self.planned[each] for each in (_PlanField.TEXTS, _PlanField.SEATS, _PlanField.ROUNDS)
+        )
+        tokens, text, groups = self._offset(texts), Variable(0), let(seats * rounds)
+
+        def shares_before(group: Expr) -> Expr:
+            done, rest = div(group, seats), mod(group, seats)
+            shrinking = seats * div(done * (2 * rounds + 1 - done), 2) + rest * (rounds - done)
+            return select(seats > 1, shrinking, group)
 
         def first_text(group: Expr) -> Expr:
-            boundary, searching = div(2 * group * tokens, groups), Variable(1)
+            boundary, searching = div(2 * shares_before(group) * tokens, shares_before(groups)), Variable(1)
             with T.While(T.And(searching.get() > 0, text.get() < texts)):
                 searching.set(
                     select(self._offset(text.get()) + self._offset(text.get() + 1) < boundary, 1, 0)
@@ -135,49 +172,71 @@ class _Job(_Call):
             return let(text.get())
 
         with (
-            threads.default_floating_point(self._memory(seat)[0]),
+            threads.default_floating_point(self._header(seat)),
             TaskQueue(threads, self.job).tasks(groups) as group,
         ):
             first, stop = first_text(group), first_text(group + 1)
             with when(first < stop):
                 call("group", self.job, seat, first, stop)
 
-    def _memory(self, seat: Expr) -> tuple[Expr, Expr]:
-        """The addresses of a seat's header, which its values follow, and of its steps' scratch.
+    def _values(self, seat: Expr) -> Expr:
+        return let(self.job + p.JOB_BYTES + seat * self.planned[_PlanField.SEAT_BYTES])
 
-        The second kind lie together after all of the first, so threads that share a step can use them as one.
-        """
-        start, own = self.job + p.JOB_BYTES, self.planned[_PlanField.SEAT_BYTES]
-        scratch = start + self.planned[_PlanField.SEATS] * own
-        return let(start + seat * own), let(scratch + seat * self.planned[_PlanField.STEP_BYTES])
+    def _header(self, thread: Expr) -> Expr:
+        """A thread's header, which its scratch follows. Threads that share a step use all as one."""
+        return let(
+            self._values(self.planned[_PlanField.SEATS]) + thread * self.planned[_PlanField.STEP_BYTES]
+        )
 
-    def run_group(self, seat: Expr, first: Expr, stop: Expr) -> None:
-        module, ports = self.module, self.ports
-        header, scratch = self._memory(seat)
-        self._describe_group(header, first, stop)
-        tokens = let(self._offset(stop) - self._offset(first))
-        rows, text_rows = _room_for(tokens), _room_for(stop - first)
-        values = let(header + self._setting(DriverSetting.HEADER_BYTES))
-        text_values = let(values + rows * self._setting(DriverSetting.TOKEN_BYTES))
-        threads = select(self.planned[_PlanField.SEATS] > 1, 1, self.planned[_PlanField.THREADS])
-        flow = let(self.settings + self._setting(DriverSetting.FLOWS + ports[ModelPort.FLOW]) * WORD)
-        answer = select(module.word(flow, FlowField.PER_TEXT) > 0, first, self._offset(first))
-        answers = let(ports[ModelPort.ANSWERS] + answer * module.word(flow, FlowField.ANSWER_BYTES))
-        cursor, step_ports = Variable(flow + len(FlowField) * WORD), let(header + len(GroupField) * WORD)
+    def _flow(self) -> Expr:
+        return let(self.settings + self._setting(DriverSetting.FLOWS + self.ports[ModelPort.FLOW]) * WORD)
+
+    def _rows(self, per_text: Expr, first: Expr, stop: Expr) -> Expr:
+        return select(per_text > 0, stop - first, self._offset(stop) - self._offset(first))
+
+    def run_group(self, threads: Threads, seat: Expr, first: Expr, stop: Expr) -> None:
+        module, flow = self.module, self._flow()
+        count = select(self.planned[_PlanField.SEATS] > 1, 1, self.planned[_PlanField.THREADS])
+        cursor = Variable(flow + len(FlowField) * WORD)
         with loop(module.word(flow, FlowField.STEPS)):
             step = {field: module.word(cursor.get(), field) for field in StepField}
-            with loop(step[StepField.PORTS]) as port:
-                at = len(StepField) + port * len(PortField)
-                offset, per_text = (module.word(cursor.get(), at + field) for field in PortField)
-                value = select(per_text > 0, text_values + offset * text_rows, values + offset * rows)
-                module.set_word(step_ports, port, select(equal(offset, p.ANSWERS), answers, value))
-            count = select(step[StepField.PER_TEXT] > 0, stop - first, tokens)
-            record = self._step_record(step, let(step_ports + step[StepField.PORTS] * WORD))
-            code = module.word(self.block, BlockField.WORK) + step[StepField.RUN]
-            module.call_address(code, record, step_ports, count, threads, scratch)
-            with when((redone := module.word(record, BlockField.REDONE)) > 0):
-                module.atomic("add", self.block, BlockField.REDONE, redone)
+            rows = self._rows(step[StepField.PER_TEXT], first, stop) * step[StepField.ROWWISE]
+            by_rows = let(T.And(count > 1, rows >= count * self._setting(DriverSetting.SOLO_TOKENS)))
+            run = _StepRun(cursor.get(), first, stop, seat, seat, count, 0, 1)
+            with when(T.Not(by_rows)):
+                call("step", self.job, *run)
+            with when(by_rows):
+                job = let(self.job + _ROWS_JOB)
+                module.set_word(job, JobField.BLOCK, self.block)
+                module.set_word(job, JobField.SECTION, _ROWS)
+                for at, value in enumerate(run._replace(threads=1, parts=count)):
+                    module.set_word(job, JobField.SETTINGS + at, value)
+                threads.launch(job, count)
             cursor.add((len(StepField) + step[StepField.PORTS] * len(PortField)) * WORD)
+
+    def run_step(self, run: _StepRun) -> None:
+        module, header, first, stop = self.module, self._header(run.thread), run.first, run.stop
+        step = {field: module.word(run.step, field) for field in StepField}
+        rows = self._rows(step[StepField.PER_TEXT], first, stop)
+        start, end = (div(rows * (run.part + side), run.parts) for side in (0, 1))
+        values, tokens = self._values(run.seat), _room_for(self._offset(stop) - self._offset(first))
+        text_values = let(values + tokens * self._setting(DriverSetting.TOKEN_BYTES))
+        ports = let(header + len(GroupField) * WORD)
+        self._describe_group(header, first, stop)
+        with loop(step[StepField.PORTS]) as port:
+            at = len(StepField) + port * len(PortField)
+            offset, per_text, row_bytes = (module.word(run.step, at + field) for field in PortField)
+            value = select(
+                per_text > 0, text_values + offset * _room_for(stop - first), values + offset * tokens
+            )
+            answers = self.ports[ModelPort.ANSWERS] + self._rows(per_text, 0, first) * row_bytes
+            module.set_word(ports, port, select(equal(offset, p.ANSWERS), answers, value) + start * row_bytes)
+        record = self._step_record(step, let(ports + step[StepField.PORTS] * WORD))
+        code = module.word(self.block, BlockField.WORK) + step[StepField.RUN]
+        scratch = header + self._setting(DriverSetting.HEADER_BYTES)
+        module.call_address(code, record, ports, end - start, run.threads, scratch)
+        with when((redone := module.word(record, BlockField.REDONE)) > 0):
+            module.atomic("add", self.block, BlockField.REDONE, redone)
 
     def _describe_group(self, group: Expr, first: Expr, stop: Expr) -> None:
         ports, caches = self.ports, self.ports[ModelPort.CACHES]
