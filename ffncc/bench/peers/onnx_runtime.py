@@ -25,12 +25,19 @@ def _share_resources(threads: int) -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
 
 
-def session(model: bytes | str | Path, threads: int, sizes: Mapping[str, int] = {}) -> Any:
-    """Opens a session with `sizes` fixed by name. Sessions share a pool and an arena, as layers would."""
+def session(model: bytes | str | Path, threads: int) -> Any:
+    """Opens a layer's session. Such sessions share a pool and an arena, as a model's layers would."""
     _share_resources(threads)
     settings = ort.SessionOptions()
     settings.use_per_session_threads = False
     settings.add_session_config_entry("session.use_env_allocators", "1")
+    return ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+
+
+def model_session(model: Path, threads: int, sizes: Mapping[str, int]) -> Any:
+    """Opens a whole model's session, with threads of its own and with `sizes` fixed by name."""
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = threads
     for name, size in sizes.items():
         settings.add_free_dimension_override_by_name(name, size)
     return ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])

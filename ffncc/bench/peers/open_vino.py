@@ -33,7 +33,7 @@ def precision_hint(form: str) -> str:
     return "bf16" if form == "bfloat16" else "f32"
 
 
-def compile_model(model: Any, threads: int, precision: str = "f32") -> Any:
+def compile_model(model: Any, threads: int, precision: str = "f32", streams: int = 1) -> Any:
     """Compiles an ONNX or OpenVINO model. Without the precision hint it would pick bfloat16."""
     model = _core().read_model(model) if isinstance(model, bytes | str | Path) else model
     settings = {
@@ -41,6 +41,8 @@ def compile_model(model: Any, threads: int, precision: str = "f32") -> Any:
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
     }
+    if streams > 1:
+        settings |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": streams}
     return _core().compile_model(model, "CPU", settings)
 
 

@@ -12,7 +12,7 @@ from ffncc.bench.peers.saturation import int8_saturates
 from ffncc.bench.stack import Setup
 from ffncc.bench.whole import corpus
 from ffncc.bench.whole.job import RacedModel
-from ffncc.bench.whole.padded import AXES, Feeds, Forward, PaddedRunner, Signature
+from ffncc.bench.whole.padded import AXES, Feeds, Forward, PaddedRunner, SideBySide, Signature
 from ffncc.ir import Array
 
 
@@ -86,13 +86,18 @@ class OnnxRuntime(_PeerRunner):
             }
 
     def open(self, fixed: Feeds | None) -> Mapping[str, Forward]:
-        from ffncc.bench.peers.onnx_runtime import session
+        from ffncc.bench.peers.onnx_runtime import model_session
 
         sizes = dict(zip(AXES, next(iter(fixed.values())).shape, strict=False)) if fixed else {}
         return {
-            name: partial(_first_output, session(path, self.threads, sizes))
+            name: partial(_first_output, model_session(path, self.threads, sizes))
             for name, path in self.files.items()
         }
+
+    def side_by_side(self, setting: str) -> SideBySide:
+        from ffncc.bench.peers.onnx_runtime import model_session
+
+        return SideBySide([partial(_first_output, model_session(self.files[setting], 1, {}))] * self.threads)
 
 
 class OpenVino(_PeerRunner):
@@ -125,9 +130,20 @@ class OpenVino(_PeerRunner):
     def open(self, fixed: Feeds | None) -> Mapping[str, Forward]:
         from ffncc.bench.peers.open_vino import compile_model, fixed_to
 
-        def forward(path: Path, hint: str) -> Forward:
-            model = compile_model(fixed_to(path, fixed) if fixed else path, self.threads, hint)
-            infer = model.create_infer_request().infer
-            return lambda feeds: infer(feeds, share_inputs=True)[0]
+        return {
+            name: _infer(compile_model(fixed_to(path, fixed) if fixed else path, self.threads, hint))
+            for name, (path, hint) in self.settings.items()
+        }
 
-        return {name: forward(*setting) for name, setting in self.settings.items()}
+    def side_by_side(self, setting: str) -> SideBySide:
+        from ffncc.bench.peers.open_vino import compile_model
+
+        path, hint = self.settings[setting]
+        model = compile_model(path, self.threads, hint, streams=self.threads)
+        return SideBySide([_infer(model) for _ in range(self.threads)])
+
+
+def _infer(compiled: Any) -> Forward:
+    """A request of its own on a model that OpenVINO has compiled."""
+    infer = compiled.create_infer_request().infer
+    return lambda feeds: infer(feeds, share_inputs=True)[0]

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from ffncc.bench.whole.job import Job, RacedModel
 from ffncc.bench.worker import ContenderWorker, Worker
 from ffncc.compiler.budget import quality
 from ffncc.ir import Array
-from ffncc.ir.model import Call, Model
+from ffncc.ir.model import TimedCall, Model
 from ffncc.support.options import Options
 from ffncc.support.units import format_seconds
 
@@ -63,7 +63,9 @@ class GenerationRace(ExitStack):
     def __init__(self, raced: RacedModel, model: Model, job: Job) -> None:
         super().__init__()
         self.raced, self.job, self.interface, self.builds = raced, job, model.interface, llama_builds(job)
-        self.weights = sum(step.graph.flops_per_token for step in model.steps if isinstance(step, Call)) // 2
+        self.weights = (
+            sum(step.graph.flops_per_token for step in model.steps if isinstance(step, TimedCall)) // 2
+        )
         offered = {"ffncc-high": "high", "ffncc-fast": "fast", "ffncc": None}
         first, *others = [name for name in offered if name in (job.names or ())] or ["ffncc-high"]
         ours = [
@@ -196,7 +198,11 @@ def _label(cell: Cell) -> str:
 
 def standings(cells: Sequence[Cell]) -> dict[str, float]:
     """The subject's figures for one model: its ratios, its share of the floor, its start and its KL."""
-    found = {f"{cell.workload}_ratio": ratio for cell in cells if (ratio := cell.ratio())}
+    ratios: dict[str, list[float]] = {}
+    for cell in cells:  # There may be prompts of several lengths.
+        if ratio := cell.ratio():
+            ratios.setdefault(f"{cell.workload}_ratio", []).append(ratio)
+    found = {name: geometric_mean(each) for name, each in ratios.items()}
     ours = {cell.workload: cell.ours for cell in cells}
     if one := ours.get("generate"):
         found["share_of_floor"] = one.facts["floor_seconds"] / one.seconds()

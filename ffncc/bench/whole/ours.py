@@ -11,7 +11,7 @@ import numpy as np
 
 from ffncc.bench.stack import Setup
 from ffncc.bench.whole.job import RacedModel
-from ffncc.bench.whole.padded import Call
+from ffncc.bench.whole.padded import TimedCall
 from ffncc.ir import Array
 from ffncc.support.batch import Batch
 
@@ -33,7 +33,7 @@ class _Compiled:
 class TextProgram(_Compiled):
     """A compiled model that takes each call's texts as they come, through `encode` or `predict`."""
 
-    def warm_up(self, calls: list[Call]) -> tuple[list[Array], dict[str, Any]]:
+    def warm_up(self, calls: list[TimedCall]) -> tuple[list[Array], dict[str, Any]]:
         if isinstance(calls[0], dict):
             answer, inputs = self.f, [calls[0]["input_ids"].tolist()]
         else:

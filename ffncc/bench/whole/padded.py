@@ -1,9 +1,11 @@
 """The code around a runtime that takes padded batches: tokenizing, batching and the search for its best."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from ffncc.bench.worker_main import time_passes
 from ffncc.ir import Array
 
 Feeds = dict[str, Array]
-Call = list[Text] | Feeds  # texts, or a batch of one fixed shape
+TimedCall = list[Text] | Feeds  # texts, or a batch of one fixed shape
 Forward = Callable[[Feeds], Array]
 
 AXES = ("batch", "sequence")  # The names of the sizes that an export leaves open.
@@ -49,6 +51,26 @@ class Signature:
         return {name: known[name] for name in self.inputs}
 
 
+class SideBySide:
+    """Runs a call's batches at once, each on one core through a one-thread `Forward` of its own."""
+
+    def __init__(self, forwards: Sequence[Forward]) -> None:
+        self._idle: SimpleQueue[Forward] = SimpleQueue()
+        self._pool = ThreadPoolExecutor(len(forwards))
+        for forward in forwards:
+            self._idle.put(forward)
+
+    def __call__(self, feeds: Feeds) -> Array:
+        forward = self._idle.get()
+        try:
+            return forward(feeds)
+        finally:
+            self._idle.put(forward)
+
+    def map(self, batches: Iterable[Feeds]) -> Iterator[Array]:
+        return self._pool.map(self, batches)
+
+
 class Padder:
     """Turns texts into padded batches."""
 
@@ -72,9 +94,12 @@ class Padder:
         encodings = self.encode(texts)
         lengths = list(map(len, encodings))
         order, answers = sorted(range(len(texts)), key=lengths.__getitem__), {}
-        for start in range(0, len(order), group_size):
-            group = order[start : start + group_size]
-            for at, y in zip(group, forward(self.pad([encodings[at] for at in group])), strict=True):
+        # The longest go first, so that batches which run side by side end together.
+        groups = [order[start : start + group_size] for start in range(0, len(order), group_size)][::-1]
+        batches = (self.pad([encodings[at] for at in group]) for group in groups)
+        results = forward.map(batches) if isinstance(forward, SideBySide) else map(forward, batches)
+        for group, rows in zip(groups, results, strict=True):
+            for at, y in zip(group, rows, strict=True):
                 answers[at] = y if y.ndim == 1 else y[: lengths[at]]
         return [answers[at] for at in range(len(texts))]
 
@@ -92,9 +117,13 @@ class PaddedRunner:
         """The model under each setting, likeliest first: for any shape, or for a `fixed` one."""
         raise NotImplementedError
 
-    def warm_up(self, calls: list[Call]) -> tuple[list[Array], dict[str, Any]]:
+    def side_by_side(self, setting: str) -> SideBySide | None:
+        """The model under a setting for several batches at once, if the runtime can be run so."""
+        return None
+
+    def warm_up(self, calls: list[TimedCall]) -> tuple[list[Array], dict[str, Any]]:
         first = calls[0]
-        forwards = self.forwards(first if isinstance(first, dict) else None)
+        forwards = dict(self.forwards(first if isinstance(first, dict) else None))
         count = len(first) if isinstance(first, list) else 1
         sizes = {name: size for name, size in _GROUP_SIZES.items() if size < count} | {PADDED: count}
         seconds: dict[tuple[str, str], float] = {}
@@ -120,15 +149,23 @@ class PaddedRunner:
         batching = min(seconds, key=seconds.__getitem__)[1]
         for setting in forwards:
             is_best(setting, batching)
+        in_turn, batching = min(seconds, key=seconds.__getitem__)
+        if count > 1 and (together := self.side_by_side(in_turn)):
+            forwards[setting := f"{in_turn}, side by side"] = together
+            # It needs several batches, and has the same padding to lose.
+            names = [name for name in sizes if name != PADDED]
+            place = names.index(batching) if batching in names else len(names) - 1
+            for name in names[max(0, place - 1) : place + 1]:
+                is_best(setting, name)
         best = min(seconds, key=seconds.__getitem__)
         facts = {"version": self.version, "calls": len(calls), "setting": best[0]}
         if count > 1:
-            is_best(best[0], PADDED)
-            facts |= {"batching": best[1], "padded_seconds": seconds[best[0], PADDED] / len(calls)}
+            is_best(in_turn, PADDED)
+            facts |= {"batching": best[1], "padded_seconds": seconds[in_turn, PADDED] / len(calls)}
         self.run = partial(one_pass, *best)
         return answers[best], self.facts | facts
 
-    def _answers(self, forward: Forward, call: Call, group_size: int) -> list[Array]:
+    def _answers(self, forward: Forward, call: TimedCall, group_size: int) -> list[Array]:
         if isinstance(call, dict):
             return list(forward(call))
         assert self.padder

@@ -17,7 +17,7 @@ from ffncc.bench.peers.llama_cpp import write_gguf
 from ffncc.bench.stack import Setup
 from ffncc.bench.whole import corpus
 from ffncc.bench.whole.job import RacedModel
-from ffncc.bench.whole.padded import AXES, Call, Feeds, Forward, PaddedRunner, Signature
+from ffncc.bench.whole.padded import AXES, TimedCall, Feeds, Forward, PaddedRunner, Signature
 from ffncc.ir import Array
 from ffncc.support.errors import InputError, UnsupportedError
 
@@ -135,7 +135,7 @@ class Eager(PaddedRunner):
         with torch.inference_mode():
             return np.asarray(self.module(*_tensors(feeds).values()))
 
-    def expected(self, calls: list[Call]) -> list[Array]:
+    def expected(self, calls: list[TimedCall]) -> list[Array]:
         """The right answers, with each text run by itself."""
         return [y for call in calls for y in self._answers(self._forward, call, 1)]
 
@@ -250,7 +250,7 @@ class SentenceTransformers:
         else:
             self.answer = library.SentenceTransformer(raced.source, **settings).encode
 
-    def warm_up(self, calls: list[Call]) -> tuple[list[Array], dict[str, Any]]:
+    def warm_up(self, calls: list[TimedCall]) -> tuple[list[Array], dict[str, Any]]:
         self.run: Callable[[], list[Array]] = lambda: [y for texts in calls for y in self.answer(texts)]
         return self.run(), {"version": self.version, "calls": len(calls)}
 

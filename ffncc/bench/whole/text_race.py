@@ -12,7 +12,7 @@ from ffncc.bench.results import Cell, Verdict
 from ffncc.bench.whole.corpus import WORKLOADS, Corpus
 from ffncc.bench.whole.exported import Export
 from ffncc.bench.whole.job import Job, RacedModel
-from ffncc.bench.whole.padded import Call, Signature
+from ffncc.bench.whole.padded import TimedCall, Signature
 from ffncc.bench.worker import ContenderWorker
 from ffncc.compiler.check import token_errors
 from ffncc.ir import Array
@@ -91,7 +91,7 @@ class TextRace(ExitStack):
             cells.append(self._cell(shape + ", random" * (not signature.tokenizer), tokens, [feeds]))
         return cells
 
-    def _cell(self, workload: str, tokens: int, calls: list[Call]) -> Cell:
+    def _cell(self, workload: str, tokens: int, calls: list[TimedCall]) -> Cell:
         expected = self._worker(_EAGER).call("expected", calls)
 
         def enter(contender: Contender) -> WarmContender | None:

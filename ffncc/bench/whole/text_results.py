@@ -99,7 +99,13 @@ class TextResults:
             f"Accurate means a least cosine of {_LEAST_COSINE}, or logits within {_MOST_LOGIT_ERROR}, "
             "on all of a model's workloads. Means are geometric."
         )
-        return [*tables, Table.of("The peer's time over ffncc's", rows, [note])] if rows else tables
+        misses = [
+            f"{name} is past that limit on {model}."
+            for name in ("ffncc-high", "ffncc-onnx-high")
+            for model in dict.fromkeys(cell.block for cell in self.cells)
+            if not self._is_accurate(name, model)
+        ]
+        return [*tables, Table.of("The peer's time over ffncc's", rows, [note, *misses])] if rows else tables
 
     def _model_tables(self, model: str, cells: Sequence[Cell]) -> Iterator[Table]:
         def row(name: str, figure: Callable[[Timings], str]) -> dict[str, str]:
