@@ -19,7 +19,7 @@ from ffncc.hosts.outputs import Outputs, Padding
 from ffncc.hosts.text import (
     TOKENIZER_FILE,
     WHOLE_LONGEST,
-    Batch,
+    PaddedBatch,
     TextSample,
     needs_texts,
     open_tokenizer,
@@ -163,7 +163,7 @@ def _from_text(
     yield split(longest, size or 1)  # An exporter may have fixed it without saying so.
 
 
-def _text_call(batch: Batch, ports: Sequence[onnx.ValueInfoProto]) -> _Call:
+def _text_call(batch: PaddedBatch, ports: Sequence[onnx.ValueInfoProto]) -> _Call:
     feeds = batch.feeds(port.name for port in ports)
     for port in ports:
         dims = port.type.tensor_type.shape.dim

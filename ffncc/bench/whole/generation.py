@@ -24,7 +24,7 @@ from ffncc.bench.whole.job import Job, RacedModel
 from ffncc.bench.worker import ContenderWorker, Worker
 from ffncc.compiler.budget import quality
 from ffncc.ir import Array
-from ffncc.ir.model import TimedCall, Model
+from ffncc.ir.model import Call, Model
 from ffncc.support.options import Options
 from ffncc.support.units import format_seconds
 
@@ -63,9 +63,7 @@ class GenerationRace(ExitStack):
     def __init__(self, raced: RacedModel, model: Model, job: Job) -> None:
         super().__init__()
         self.raced, self.job, self.interface, self.builds = raced, job, model.interface, llama_builds(job)
-        self.weights = (
-            sum(step.graph.flops_per_token for step in model.steps if isinstance(step, TimedCall)) // 2
-        )
+        self.weights = sum(step.graph.flops_per_token for step in model.steps if isinstance(step, Call)) // 2
         offered = {"ffncc-high": "high", "ffncc-fast": "fast", "ffncc": None}
         first, *others = [name for name in offered if name in (job.names or ())] or ["ffncc-high"]
         ours = [

@@ -17,7 +17,7 @@ from ffncc.bench.peers.llama_cpp import write_gguf
 from ffncc.bench.stack import Setup
 from ffncc.bench.whole import corpus
 from ffncc.bench.whole.job import RacedModel
-from ffncc.bench.whole.padded import AXES, TimedCall, Feeds, Forward, PaddedRunner, Signature
+from ffncc.bench.whole.padded import AXES, Feeds, Forward, PaddedRunner, Signature, TimedCall
 from ffncc.ir import Array
 from ffncc.support.errors import InputError, UnsupportedError
 

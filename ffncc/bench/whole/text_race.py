@@ -12,7 +12,7 @@ from ffncc.bench.results import Cell, Verdict
 from ffncc.bench.whole.corpus import WORKLOADS, Corpus
 from ffncc.bench.whole.exported import Export
 from ffncc.bench.whole.job import Job, RacedModel
-from ffncc.bench.whole.padded import TimedCall, Signature
+from ffncc.bench.whole.padded import Signature, TimedCall
 from ffncc.bench.worker import ContenderWorker
 from ffncc.compiler.check import token_errors
 from ffncc.ir import Array
