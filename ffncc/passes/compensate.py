@@ -21,7 +21,7 @@ _MOST_LANE_NORM = 181  # with which a 16-bit sum cannot overflow; see `Int8`
 def compensated(format: Format, tokens: Array, shares: Array | None = None) -> Encoder:
     """A function that encodes rows of weights, so as to keep their products with `tokens`.
 
-    Each token counts by its one of `shares`, or else all the same.
+    `shares` say how much each token counts. Without them, all count the same.
     """
     number = format.number
     assert isinstance(number, Integer)

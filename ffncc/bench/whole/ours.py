@@ -77,7 +77,7 @@ class GeneratingProgram(_Compiled):
         return time.perf_counter() - start
 
     def next_word_logits(self, ids: Array, first: int) -> Array:
-        """The logits after each token from the `first`, computed a token at a time as `generate` does."""
+        """Every logit after each token from the `first`, computed a token at a time through the cache."""
         kernel = self.f.kernel
         caches = [kernel.new_cache() for _ in ids]
         kernel.next_logits(Batch.of(ids[:, :first].tolist()), caches)

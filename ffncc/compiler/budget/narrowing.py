@@ -60,7 +60,8 @@ def with_quick_gelu(graph: Graph) -> Graph:
 class Narrowing:
     """The decisions for a simplified graph, which is the model's `layer`th and meets `rows` of inputs.
 
-    Its times are for `tokens` at a call, or for both one and many if that is None, and for `load` in all.
+    Its times are for `tokens` at a call, or for both one and many if that is None. They are multiplied by
+    `load`, which says how much the graph is run, beside the model's others.
     `shares` say how much each row matters to the answers, if not all the same.
     """
 

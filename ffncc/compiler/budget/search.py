@@ -41,7 +41,7 @@ _SPLITS = 4  # of the layers, to measure their gains
 _POWER = 3  # A mean of such powers follows the worst answers, with less of their luck.
 _MEAN_SHARE = 0.3  # of the steering inputs, which show a mean over tokens well enough to compare layers
 _LOST = 10  # An answer that is this many times past the limit says nothing more.
-_KEPT_BYTES = 1 << 30  # of expected results. A language model's others are computed again.
+_KEPT_BYTES = 1 << 30  # of expected results. Any more, as a language model has, are computed again.
 
 
 class Plannable(Protocol[Taken, Built]):

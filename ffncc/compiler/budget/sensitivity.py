@@ -47,7 +47,7 @@ def measure_gains(
         gains = dict.fromkeys(choices, usual)
         for members, own in zip(largest, factors, strict=True):
             gains |= dict.fromkeys(members, max(own, _LEAST_GAIN * usual))
-        # One that had a run to itself is known.
+        # A decision that is alone in its kind was measured by itself, so it needs no factor for depth.
         spans = [([each for each in choices if [each] not in largest], 1.0)]
 
         def stake(span: tuple[list[Decision], float]) -> float:
