@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ffncc.backend import ModelKernel, TunableModel, find_backend
+from ffncc.backend import Abilities, ModelKernel, TunableModel, find_backend
 from ffncc.compiler.budget.model import PlannableModel, limit_for, split_sample
 from ffncc.compiler.budget.search import spend
 from ffncc.compiler.c_library import export_c
@@ -21,7 +21,7 @@ from ffncc.ir import Graph
 from ffncc.ir.dead_tokens import drop_dead_tokens
 from ffncc.ir.model import Attend, Call, Lookup, Model
 from ffncc.passes import SIMPLIFY, pipeline
-from ffncc.passes.driver import Pass, run_passes
+from ffncc.passes.driver import Pass, count_changes, run_passes
 from ffncc.passes.quantize import precision_of, precisions
 from ffncc.passes.shortlist import SHORTLIST_PRECISION, add_shortlist
 from ffncc.runtime.container import Writer
@@ -51,7 +51,7 @@ class LoweredModel:
 
         def run(graph: Graph) -> Graph:
             results = run_passes(graph, passes)
-            changes.update(result.name for result in results for _ in result.changes)
+            changes.update(count_changes(results))
             return results[-1].graph
 
         return LoweredModel(self.model.with_graphs(run), changes)
@@ -168,14 +168,25 @@ def exact_kernel(reference: ModelReference, simplified: LoweredModel, options: O
     return kernel
 
 
+def _measurable_abilities(options: Options, here: Options) -> Abilities:
+    """The target's abilities whose errors show on this machine, where every plan is measured.
+
+    Every CPU computes the same integers in a matmul. But one without a kernel for a narrow attention keeps
+    float32 there, and would hide that rounding.
+    """
+    backend = find_backend(options.backend)
+    abilities, rounded_here = backend.abilities(options), backend.abilities(here).attention
+    attention = {name: time for name, time in abilities.attention.items() if name in rounded_here}
+    return dataclasses.replace(abilities, attention=attention)
+
+
 def _build_planned(
     reference: ModelReference, options: Options, build: Callable[[Model], ModelKernel] | None
 ) -> BuiltModel:
     model = reference.model
     limit, sample = limit_for(model.interface, options), split_sample(model, options.sample)
-    simplified, abilities = simplify_model(model), find_backend(options.backend).abilities(options)
-    # Every CPU computes the same integers, so a plan for another one is measured on this one.
     here = dataclasses.replace(options, target="native", remote=None)
+    simplified, abilities = simplify_model(model), _measurable_abilities(options, here)
     with progress_bar("Compiling in float32", 1) as show:
         show(0, "")
         exact = exact_kernel(reference, simplified, options)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ffncc.compiler.budget.sample import Split, split_indices
+from ffncc.hosts.outputs import Padding
 from ffncc.support.arrays import is_torch
 
 Key = TypeVar("Key", bound=Hashable)
@@ -17,7 +18,7 @@ POSITIONS_AT_ONCE = 1024  # in one call, since a language model gives a whole vo
 def split_calls(
     calls: Sequence[Mapping[Key, Any]], runs: Callable[[Mapping[Key, Any]], bool]
 ) -> Split[Mapping[Key, Any]]:
-    """Splits the arguments of some calls into examples. Equal examples count once.
+    """Splits the arguments of some calls into examples. Equal ones count once, however they are padded.
 
     A call counts as one input if its arguments have no common first axis, or if the model `runs` only on
     all of them.
@@ -28,7 +29,8 @@ def split_calls(
         if count > 1 and runs(_taken(call, [0])):
             inputs |= {_contents(_taken(call, [at])): (number, at) for at in range(count)}
         else:
-            inputs[number] = number, None
+            is_comparable = all(isinstance(value, np.ndarray) for value in call.values())
+            inputs[_contents(call) if is_comparable else number] = number, None
     places = list(inputs.values())
 
     def part(indices: Sequence[int]) -> list[Mapping[Key, Any]]:
@@ -61,8 +63,16 @@ def _taken(call: Mapping[Key, Any], examples: list[int]) -> Mapping[Key, Any]:
 
 
 def _contents(call: Mapping[Key, Any]) -> Hashable:
-    arrays = (x.double().numpy(force=True) if is_torch(x) else x for x in call.values() if _is_array(x))
-    return tuple(hash(x.tobytes()) for x in arrays)
+    arrays: dict[str, Any] = {
+        str(key): x.double().numpy(force=True) if is_torch(x) else x
+        for key, x in call.items()
+        if _is_array(x) or isinstance(x, np.ndarray)
+    }
+    if padding := Padding.of(arrays):
+        arrays = {
+            key: x[padding.real] if x.shape[:2] == padding.real.shape else x for key, x in arrays.items()
+        }
+    return tuple(hash(x.tobytes()) for x in arrays.values())
 
 
 def _pieces(call: Mapping[Key, Any], examples: list[Any]) -> list[Mapping[Key, Any]]:

@@ -1,5 +1,6 @@
 """Makes a sample from texts, with no PyTorch."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ TOKENS = 1024  # of text in a block's sample, which bounds the time to plan howe
 LONGEST, _SHORTEST = 128, 16  # sequences
 WHOLE_LONGEST = 512  # for a whole model
 _MANY = 64  # lines. Fewer are cut as short as a block's, which gives more inputs.
+_MOST_PIECES = 360  # of all lines together, unless each gives only one. This bounds the time to plan.
 _MOST_CHARACTERS = 16  # for each token of a pair, whose text is cut before it is tokenized
 TOKENIZER_FILE = "tokenizer.json"
 _PADDINGS = ("[PAD]", "<pad>", "<|pad|>")
@@ -97,9 +99,12 @@ class TextSample:
         A model of fixed shape gives the `size` of its batches, or the `length` of its sequences, or both.
         """
         longest = length or min(longest, self._limit, WHOLE_LONGEST if len(self._lines) >= _MANY else LONGEST)
-        pieces = list({tuple(piece[1].ids): piece for piece in self._pieces(longest)}.values())
+        distinct: dict[tuple[int, ...], tuple[_Line, Encoding]] = {}
+        for each in self._pieces(longest):
+            distinct.setdefault(tuple(each[1].ids), each)
+        pieces = list(distinct.values())
 
-        def part(indices: Array) -> list[PaddedBatch]:
+        def part(indices: Sequence[int]) -> list[PaddedBatch]:
             groups: list[list[tuple[_Line, Encoding]]] = []
             # From the longest down, so that a batch has little padding.
             for piece in sorted((pieces[at] for at in indices), key=lambda piece: -len(piece[1])):
@@ -110,9 +115,9 @@ class TextSample:
             full = [[group[at % len(group)] for at in range(size or len(group))] for group in groups]
             return [self._padded(full[at], length) for at in np.random.default_rng(0).permutation(len(full))]
 
-        indices = split_indices(len(pieces))
+        indices, counts = _split_by_line(pieces)
         calibration, steering, held_out = map(part, indices)
-        return Split(calibration, steering, held_out, list(map(len, indices)), self.source)
+        return Split(calibration, steering, held_out, counts, self.source)
 
     def _encode(self, lines: Sequence[_Line]) -> list[Encoding]:
         return list(self._tokenizer.encode_batch([line if len(line) == 2 else line[0] for line in lines]))
@@ -153,6 +158,25 @@ class TextSample:
             )
         ]
         return PaddedBatch(ids, mask.astype(np.int64), words, types)
+
+
+def _split_by_line(pieces: Sequence[tuple[_Line, Encoding]]) -> tuple[list[list[int]], list[int]]:
+    """Gives the indices of each part's pieces, and its count of inputs. A line's pieces are one input.
+
+    If whole lines leave too little to plan on or none to hold out, the pieces are split. Then only a line
+    with no piece in the plan counts as held out.
+    """
+    by_line: dict[_Line, list[int]] = {}
+    for at, (line, _) in enumerate(pieces):
+        by_line.setdefault(line, []).append(at)
+    lines, most = list(by_line.values()), math.ceil(_MOST_PIECES / len(by_line))
+    drawn = split_indices(len(lines))
+    parts = [[at for number in numbers for at in lines[number][:most]] for numbers in drawn]
+    if parts[2] and sum(len(pieces[at][1]) for at in parts[0]) >= MIN_TOKENS // 2:
+        return parts, list(map(len, drawn))
+    parts = [each.tolist() for each in split_indices(len(pieces))]
+    unseen = {pieces[at][0] for at in parts[2]} - {pieces[at][0] for at in parts[0] + parts[1]}
+    return parts, [len(parts[0]), len(parts[1]), len(unseen)]
 
 
 def text_batch(path: AnyPath, tokenizer: Tokenizer, longest: int = LONGEST) -> PaddedBatch:

@@ -36,6 +36,11 @@ class PassResult:
     graph: Graph
 
 
+def count_changes(results: Iterable[PassResult]) -> Counter[str]:
+    """How many changes each pass made, by its name."""
+    return Counter(result.name for result in results for _ in result.changes)
+
+
 def rewrite(graph: Graph, rule: Rule) -> Changed:
     """Apply `rule` until it fires nowhere. It may not absorb a value that has another reader."""
     changes: list[str] = []

@@ -16,7 +16,7 @@ QUALITIES = {
 }
 ANSWER_LIMITS = tuple(QUALITIES["high"])
 PROMISED_SHARE = 0.99  # of the inputs that are like the sample
-RISK = 0.05  # the chance that a plan which breaks the promise passes its check
+RISK = 0.05  # the chance that a plan which breaks the promise passes the first check; the kth has RISK / k
 # Even the rare input that is past a limit may use only this share of it, by amplitude: three times the
 # cosine's distance from 1, or 1.7 times a logit's error.
 MOST_SHARE = 1.7
@@ -97,8 +97,13 @@ class Promise:
         return self._supports(PROMISED_SHARE) and bool(self.limit.shares(self.measured) <= MOST_SHARE)
 
     @property
+    def confidence_percent(self) -> int:
+        """The confidence that is left after the risks of all the checks that were made."""
+        return math.floor(100 - 100 * RISK * sum(1 / check for check in range(1, self.checks + 1)))
+
+    @property
     def supported_percent(self) -> int:
-        """How many in 100 inputs like the sample are within the limit, with 95% confidence; at most 99."""
+        """How many in 100 inputs like the sample are within the limit, with that confidence; at most 99."""
         return max((percent for percent in range(1, 100) if self._supports(percent / 100)), default=0)
 
     def _supports(self, share: float) -> bool:
@@ -131,6 +136,6 @@ class Promise:
             return "the limit holds for the mean over all held-out tokens"
         claim = f"{self.supported_percent} in 100 inputs like the sample are within the limit"
         if self._supports(PROMISED_SHARE):
-            return f"{claim}, with 95% confidence"
+            return f"{claim}, with {self.confidence_percent}% confidence"
         needed = math.ceil(math.log(RISK / self.checks, PROMISED_SHARE) / 10) * 10
         return f"so few support only that {claim}; 99 in 100 takes {needed} held-out inputs"

@@ -85,3 +85,18 @@ def test_a_missing_or_broken_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ffncc.InputError, match="is not a tokenizer"):
         open_tokenizer(str(tmp_path))
+
+
+def test_a_lines_pieces_stay_together_and_count_once(tokenizer):
+    rng = np.random.default_rng(0)
+    lines = [" ".join(rng.choice(WORDS[4 + 4 * n : 8 + 4 * n], 150)) for n in range(10)]  # No word is in two.
+    split = TextSample("sample", lines, tokenizer).split(16)
+    planned, unseen = (
+        {w for batch in part for w in batch.words} for part in (split.calibration, split.held_out)
+    )
+    assert split.counts == [5, 0, 5] and planned & unseen == {"[CLS]"}
+
+
+def test_one_long_line_is_planned_on_and_supports_no_promise(tokenizer):
+    split = TextSample("sample", [" ".join(LINES)], tokenizer).split(16)
+    assert split.calibration and split.held_out and split.counts[2] == 0

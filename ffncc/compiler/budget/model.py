@@ -24,9 +24,11 @@ from ffncc.compiler.budget.sample import (
     split_indices,
 )
 from ffncc.compiler.model_check import batch_of
+from ffncc.compiler.planner.sample import MIN_TOKENS
 from ffncc.ir import Array, Format, Graph, Weight
 from ffncc.ir.model import Attend, Call, Lookup, Model, Step
 from ffncc.ir.model_reference import compute_step, run_steps
+from ffncc.passes.driver import count_changes
 from ffncc.support.batch import Batch
 from ffncc.support.errors import InputError
 from ffncc.support.interface import Interface
@@ -49,7 +51,6 @@ _JUDGED_AS = {
 }
 
 _CHAT_EVERY = 12  # More would let the template's own tokens thin out the mean.
-_FEWEST_TOKENS = 128  # in a sample
 _CALIBRATION_TOKENS = 3000  # at most, since they run in NumPy
 _MOST_TOKENS_AT_ONCE, _MOST_ANSWERS_AT_ONCE = 2048, 1 << 24
 # A step that has one row for each text waits for its weights in a short call, so it counts as this share of
@@ -107,7 +108,7 @@ def split_sample(model: Model, sample: Any) -> Split[Batch]:
     distinct = list(
         {batch.ids[rows].tobytes(): rows for rows in batch.rows() if rows.stop > rows.start}.values()
     )
-    if (tokens := sum(rows.stop - rows.start for rows in distinct)) < _FEWEST_TOKENS:
+    if (tokens := sum(rows.stop - rows.start for rows in distinct)) < MIN_TOKENS:
         raise InputError(
             f"sample: has {tokens} tokens in different inputs; give 400 or more inputs, or leave it out"
         )
@@ -178,7 +179,7 @@ class PlannableModel:
 
         def lowered(graph: Graph) -> Graph:
             results = self._narrowings[graph].lowered(choices, self.options.gelu, redo)
-            changes.update(result.name for result in results for _ in result.changes)
+            changes.update(count_changes(results))
             return results[-1].graph
 
         steps = tuple(self._narrowed(step, choices) for step in self.model.steps)

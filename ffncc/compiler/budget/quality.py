@@ -212,6 +212,7 @@ def _largest_changes(found: Array, expected: Array) -> Array:
 
 
 def _cosines(found: Array, expected: Array) -> Array:
+    """Each row's cosine. It is NaN if only one of the two has a NaN, which breaks any limit."""
     a, b = _comparable(found, expected)
     sizes = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
-    return np.asarray(np.divide((a * b).sum(-1), sizes, out=(a == b).all(-1) * 1.0, where=sizes > 0))
+    return np.asarray(np.divide((a * b).sum(-1), sizes, out=(a == b).all(-1) * 1.0, where=sizes != 0))

@@ -148,12 +148,24 @@ def _nearest(embeddings: Array, count: int) -> Array:
 
 
 def _kept_order(scores: Array, batch: Batch) -> dict[str, float]:
-    """Compares the passages of each query, which are known by their tokens of type 0; or else all inputs."""
-    firsts = [batch.ids[rows][batch.types[rows] == 0].tobytes() for rows in batch.rows()[: scores.shape[1]]]
-    numbers = {first: number for number, first in enumerate(firsts)}
-    queries = np.array([numbers[first] for first in firsts])
-    pairs, name = np.triu(queries[:, None] == queries, 1), "pairs of one query's passages"
+    """Compares the passages of each query, which are known by their tokens of type 0; or else all inputs.
+
+    An input and its repeat have no order to lose, so they make no pair.
+    """
+    texts = batch.rows()[: scores.shape[1]]
+    differ = np.triu(~_same([batch.ids[rows].tobytes() for rows in texts]), 1)
+    pairs = differ & _same([batch.ids[rows][batch.types[rows] == 0].tobytes() for rows in texts])
+    name = "pairs of one query's passages"
     if not pairs.any():
-        pairs, name = np.triu(np.ones_like(pairs), 1), "pairs of inputs"
+        pairs, name = differ, "pairs of inputs"
+    if not pairs.any():
+        return {}
     ours, theirs = (np.sign(each[:, None] - each)[pairs] for each in scores)
     return {f"{name} that keep their order": float((ours == theirs).mean())}
+
+
+def _same(keys: Sequence[bytes]) -> Array:
+    """A square table of which keys are equal."""
+    numbers = {key: number for number, key in enumerate(keys)}
+    own = np.array([numbers[key] for key in keys])
+    return np.asarray(own[:, None] == own)

@@ -1,6 +1,7 @@
 """Limits on the answers of tiny checkpoints, judged by transformers."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 import ffncc
+from ffncc.backend import Abilities
 from ffncc.compiler.budget.sample import shipped_texts
+from ffncc.compiler.model import _measurable_abilities
 from ffncc.runtime.model_report import ModelReport
 from ffncc.support.batch import Batch
 from tests import tiny_checkpoints as tiny
@@ -109,3 +112,11 @@ def test_generation_has_the_logits_that_the_kl_was_measured_on(tmp_path):
     cache = f.kernel.new_cache()
     stepped = np.concatenate([f.kernel.next_logits(Batch.of([[each]]), [cache]) for each in ids])
     assert f.report.eight_bit_share and np.array_equal(stepped, f(ids))
+
+
+def test_another_target_gets_only_the_attention_that_this_machine_can_measure(monkeypatch):
+    forms = {"other": {"bfloat16": 0.7, "int8": 0.5}, "native": {"int8": 0.9}}
+    backend = SimpleNamespace(abilities=lambda options: Abilities(attention=forms[options.target]))
+    monkeypatch.setattr("ffncc.compiler.model.find_backend", lambda _: backend)
+    other, here = (SimpleNamespace(backend="tvm", target=target) for target in forms)
+    assert _measurable_abilities(other, here).attention == {"int8": 0.5}

@@ -172,3 +172,9 @@ def test_a_4_bit_choice_that_is_worse_than_predicted_gives_way_to_6_bits():
     model.expected, model.build = partial(run, {}), lambda choices, _: choices
     spent = search.spend(model, Split([0], [1], [2], [100, 100, 300]), AnswerLimit("tolerance", 0.03))
     assert [each.bits for each in spent.choices.values()] == [6, 6]
+
+
+@pytest.mark.parametrize(("checks", "confidence"), [(1, 95), (2, 92), (3, 90)])
+def test_the_confidence_counts_the_risk_of_every_check(checks, confidence):
+    promise = Promise(AnswerLimit("max_logit_error", 0.2), 0.1, 0, 650, 100, checks, "your inputs")
+    assert dict(promise.rows())["promise"].endswith(f"with {confidence}% confidence")

@@ -96,3 +96,17 @@ def test_a_saved_model_keeps_its_promise_and_no_text_and_is_judged_against_a_che
         "verify", saved, "--text", texts, "--against", tiny.write_checkpoint(folder, "bert", seed=1)
     )
     assert status == 1 and "FAILED" in printed.out
+
+
+def test_one_embedding_of_nan_fails_however_many_are_right():
+    expected = np.random.default_rng(0).standard_normal((200, 4))
+    (found := expected.copy())[7] = np.nan
+    result = verdict("embedder", AnswerLimit("min_cosine", 0.99), found, expected)
+    assert not result.ok and result.past == 1 and result.worst[0].text == "[7]"
+
+
+def test_a_repeated_input_makes_no_pair_to_keep_in_order():
+    found, expected, limit = [[1], [1], [3], [2]], [[1], [1], [2], [3]], AnswerLimit("max_logit_error", 20)
+    result = verdict("classifier", limit, found, expected, [[5], [5], [6], [7]])
+    assert result.task_measures == {"pairs of inputs that keep their order": pytest.approx(4 / 5)}
+    assert verdict("classifier", limit, found[:2], expected[:2], [[5], [5]]).task_measures == {}
