@@ -3,6 +3,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
@@ -43,11 +44,17 @@ def test_a_pages_python_runs(page, language):
         exec(compile(block, page.name, "exec"), names)
 
 
+@pytest.mark.hub
 @pytest.mark.usefixtures("checkout")
-def test_the_readmes_main_job_gives_a_checked_kernel(capsys):
-    [arguments] = re.findall(r"\.venv/bin/ffncc (compile .*)", (ROOT / "README.md").read_text())
-    assert main(shlex.split(arguments)) == 0
-    assert float(re.search(r"^error +(\S+)", capsys.readouterr().out, re.MULTILINE)[1]) < 1e-5
+def test_the_readmes_main_job_gives_the_reference_librarys_embeddings():
+    from sentence_transformers import SentenceTransformer
+
+    [command] = re.findall(r"\.venv/bin/ffncc (run .*)", (ROOT / "README.md").read_text())
+    arguments = shlex.split(command)
+    assert main(arguments) == 0
+    texts = [line for line in Path(arguments[-3]).read_text().splitlines() if line]
+    cosines = np.vecdot(np.load(arguments[-1]), SentenceTransformer(arguments[1]).encode(texts))
+    assert 0.999 < cosines.min() < 0.99999
 
 
 @pytest.mark.hub

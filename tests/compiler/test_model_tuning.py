@@ -1,15 +1,12 @@
-import pytest
+import numpy as np
 
-from ffncc.compiler.model_tuning import _checked_batches
-from ffncc.support.interface import Interface
-
-
-@pytest.mark.parametrize("threads", [2, 16])
-def test_a_schedule_is_checked_both_with_shared_steps_and_with_whole_groups(threads):
-    few, many = _checked_batches(Interface("embedder", 8, 999, 512), threads)
-    assert len(few.ids) < 96 * threads <= len(many.ids)
+import ffncc
+from tests.tiny_checkpoints import random_ids, write_checkpoint
 
 
-def test_a_language_models_checked_answers_stay_small():
-    many = _checked_batches(Interface("language model", 150_000, 150_000, 512), 64)[1]
-    assert 4 * 150_000 * len(many.ids) < 400e6
+def test_tuning_a_model_reports_both_searches_and_changes_no_bit(tmp_path):
+    model, ids = ffncc.load_model(write_checkpoint(tmp_path, "bert", tokenizer=False)), random_ids()
+    plain, tuned = ffncc.compile(model, threads=2), ffncc.compile(model, threads=2, tune=2)
+    assert tuned.report.tuning_table.count("speedup") == 2
+    assert "wrong" not in tuned.report.tuning_table
+    np.testing.assert_array_equal(tuned(ids), plain(ids))
