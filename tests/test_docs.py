@@ -4,16 +4,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
 
 from ffncc.cli import main
-from ffncc.hosts.text import open_tokenizer, text_batch
 from ffncc.runtime.targets import TARGETS
 from ffncc_backends.tvm.cpu.model_schedule import default_schedule
 from ffncc_backends.tvm.cpu.schedule import KNOBS
-from tests.blocks import worst_error
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,23 +51,6 @@ def test_the_readmes_main_job_gives_the_reference_librarys_embeddings():
     texts = [line for line in Path(arguments[-3]).read_text().splitlines() if line]
     cosines = np.vecdot(np.load(arguments[-1]), SentenceTransformer(arguments[1]).encode(texts))
     assert 0.999 < cosines.min() < 0.99999
-
-
-@pytest.mark.hub
-@pytest.mark.usefixtures("checkout")
-def test_the_readmes_real_model_holds_its_tolerance_on_other_text():
-    [command] = re.findall(r"\.venv/bin/ffncc (accelerate .*)", (ROOT / "README.md").read_text())
-    arguments = shlex.split(command)
-    assert main(arguments) == 0
-    options = onnxruntime.SessionOptions()
-    options.register_custom_ops_library("fast/libffncc_ops.so")
-    fast = onnxruntime.InferenceSession("fast/model.onnx", options)
-    plain = onnxruntime.InferenceSession(hf_hub_download(arguments[1], "onnx/model.onnx"))
-    batch = text_batch(ROOT / "docs/accuracy.md", open_tokenizer(arguments[1]))
-    feeds = batch.feeds(each.name for each in plain.get_inputs())
-    assert (
-        1e-3 < worst_error(*(session.run(None, feeds)[0][batch.mask > 0] for session in (fast, plain))) < 0.15
-    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

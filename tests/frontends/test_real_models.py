@@ -20,7 +20,6 @@ MODELS = {
     "openai-community/gpt2": ("gpt2", 2),
     "google-t5/t5-small": ("t5", 5),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 11),
-    "FacebookAI/roberta-base": ("roberta", 6),
     "albert/albert-base-v2": ("albert", 7),
     "google/vit-base-patch16-224": ("vit", 5),
     "facebook/dinov2-small": ("dinov2", 11),

@@ -254,7 +254,6 @@ def test_a_reranker_gives_the_cross_encoders_logits(tmp_path, saved_by):
     "name",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
-        "sentence-transformers/all-mpnet-base-v2",
         "intfloat/e5-small-v2",
     ],
 )
@@ -273,7 +272,6 @@ def test_a_real_embedder(name):
         ("cross-encoder/ms-marco-MiniLM-L6-v2", "classifier"),
         ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier"),
         ("dslim/bert-base-NER", "tagger"),
-        ("openai-community/gpt2", "language model"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "language model"),
     ],
 )

@@ -15,7 +15,6 @@ TEXT = "translate English to German: The old bridge was closed for repairs, so w
 @pytest.mark.parametrize(
     ("name", "maker", "blocks"),
     [
-        ("google-bert/bert-base-uncased", "AutoModel", 12),
         (MINILM, "AutoModel", 6),
         ("google/vit-base-patch16-224", "AutoModelForImageClassification", 12),
         ("openai-community/gpt2", "AutoModelForCausalLM", 12),

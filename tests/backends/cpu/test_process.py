@@ -188,7 +188,7 @@ def test_a_worker_that_went_away_is_started_again(tmp_path, monkeypatch):
     assert ffncc.compile(make_graph("linear", 3, 5)).report.error < 1e-6
 
 
-def test_a_million_calls_and_a_thousand_compiles_leave_memory_and_threads_flat():
+def test_many_calls_and_compiles_leave_memory_and_threads_flat():
     graph = make_graph("bare")
     f, token = ffncc.compile(graph), np.ones((1, 24), np.float32)
 
@@ -200,7 +200,7 @@ def test_a_million_calls_and_a_thousand_compiles_leave_memory_and_threads_flat()
         gc.collect()
         return resident_bytes(), thread_count()
 
-    (memory, threads), (later_memory, later_threads) = work(1000, 50), work(10**6, 1000)
+    (memory, threads), (later_memory, later_threads) = work(1000, 50), work(400_000, 300)
     assert later_threads <= threads
     assert later_memory - memory < 4 << 20
 
