@@ -35,8 +35,11 @@ _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
 # Gains measured at 8 bits can be far too low for 4. So a round that fails with fewer than these bars them.
 _TRUSTED_BITS = 6
-# After a failed check, each next plan has this share of the failed one's variance. Then comes float32.
-_WIDENINGS, _MEAN_WIDENINGS = (0.6, 0.3), (0.8, 0.55)
+# After a failed check, each next plan has this share of the first one's variance, and the finest formats in
+# this share of the layers, from the front. The gains cannot see a rare input on which the later layers
+# magnify an early error many times, as when a token is on the edge of becoming an attention sink.
+_WIDENINGS = (0.6, 0), (0.6, 1 / 3), (0.6, 1)
+_MEAN_WIDENINGS = (0.8, 0), (0.55, 0), (0.55, 1)
 _SPLITS = 4  # of the layers, to measure their gains
 _POWER = 3  # A mean of such powers follows the worst answers, with less of their luck.
 _MEAN_SHARE = 0.3  # of the steering inputs, which show a mean over tokens well enough to compare layers
@@ -130,10 +133,17 @@ class _Search(Generic[Piece, Built]):
         if best := self._best():
             yield best
             last, variance = best.choices, self._predicted(best.choices)
-            for share in _MEAN_WIDENINGS if self.limit.is_mean else _WIDENINGS:
-                if (choices := allocate(self.gains, share * variance, self._least_bits)) and choices != last:
+            for share, depth in _MEAN_WIDENINGS if self.limit.is_mean else _WIDENINGS:
+                choices = self._finest_front(allocate(self.gains, share * variance, self._least_bits), depth)
+                if choices and choices != last:
                     yield self._try("Widening", last := choices)
         yield self._try("Compiling", {})
+
+    def _finest_front(self, choices: Choices, depth: float) -> Choices:
+        """The choices, but with the finest alternative for those in the first `depth` of the layers."""
+        layers = sorted({decision.layer for decision in self.start})
+        front = layers[: math.ceil(depth * len(layers))]
+        return {d: d.alternatives[0] if d.layer in front else each for d, each in choices.items()}
 
     def _best(self) -> _Round[Built] | None:
         if not self.start:

@@ -103,6 +103,17 @@ def test_a_plan_that_fails_its_check_is_widened_and_the_report_counts_the_tries(
     assert outcome.promise.checks > 1 and "failed there" in outcome.promise.rows()[0][1]
 
 
+@pytest.mark.parametrize("place", range(6))
+def test_a_rare_input_that_magnifies_one_layers_error_costs_16_bits_and_not_float32(place):
+    factors, x = [1] * 6, tokens(2, 650)
+    factors[place], x[7, 0] = lambda x: 1 + 100 * (x[:, :1] == 1), 1
+    model = Branches(factors, 0.1)
+    outcome = model.spend(x)
+    assert formats(outcome)[place] == "int16" and "float32" not in formats(outcome)
+    assert place >= 2 or "int8" in formats(outcome)
+    assert worst_error(model(x, outcome.blocks), model(x, {})) <= 0.1
+
+
 def test_a_model_that_is_wrong_even_in_float32_is_refused():
     with pytest.raises(ffncc.AccuracyError, match="even with float32 blocks"):
         Branches([1e7], 0.01).spend()
