@@ -1,6 +1,7 @@
 """llama.cpp and its forks, through their own programs: their libraries differ from build to build."""
 
 import json
+import os
 import re
 import struct
 import subprocess
@@ -14,12 +15,19 @@ import numpy as np
 from ffncc.ir import Array
 from ffncc.support.errors import Error, InputError, UnsupportedError
 
-Flags = Mapping[str, int]
+Flags = Mapping[str, int | str]
 
 _PROGRAMS = ("llama-bench", "llama-perplexity", "llama-quantize")
-# The switches that are tried where a build has them, each with its likelier value: flash attention,
-# repacking the weights at load, and one matrix for q, k and v.
-_SWITCHES = {"-fa": 1, "-rtr": 1, "-mqkv": 0}
+# The switches that are tried both ways where a build has them, the likelier value first.
+_SWITCHES: dict[str, tuple[int | str, int | str]] = {
+    "-fa": (1, 0),  # flash attention
+    "-rtr": (1, 0),  # repacking the weights at load
+    "-mqkv": (0, 1),  # one matrix for q, k and v
+    "-lm": ("none", "auto"),  # reading the weights, or mapping their file
+    "-ctk": ("f16", "q8_0"),  # the cached keys' format
+}
+# Its weights then lie in huge pages, as ffncc's do, and it generates up to a fifth faster.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _LOG_RANGE, _LOG_STEPS = 24, 65535  # of a row in llama-perplexity's file of log-probabilities
 
 
@@ -37,7 +45,8 @@ class LlamaBuild:
 
     def _run(self, program: str, *arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
         command = [str(self.folder / program), *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+        environment = _HUGE_PAGES | dict(os.environ)
+        done = subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)
         if check and done.returncode:
             last_words = done.stderr.strip().rpartition("\n")[2]
             raise Error(f"{program} ended with status {done.returncode}. {last_words}")
@@ -48,8 +57,8 @@ class LlamaBuild:
         return set(re.findall(r"^\s+(-\w+)", self._run("llama-bench", "--help", check=False).stdout, re.M))
 
     @property
-    def likeliest_flags(self) -> Flags:
-        return {name: value for name, value in _SWITCHES.items() if name in self._options}
+    def switches(self) -> dict[str, tuple[int | str, int | str]]:
+        return {name: values for name, values in _SWITCHES.items() if name in self._options}
 
     def quantize(self, exact: Path, path: Path) -> None:
         self._run("llama-quantize", exact, path, "Q8_0", self.threads)
@@ -76,8 +85,7 @@ class LlamaBuild:
     ) -> tuple[float, float]:
         """The mean KL and the top-1 agreement with a `write_base` file of such ids, a token at a time."""
         sequences, length = shape
-        switches = [name for name, value in flags.items() if value and name != "-fa"]
-        switches += ["-fa", "on" if flags["-fa"] else "off"] if "-fa" in flags else []
+        switches = [word for flag in flags.items() for word in _spelled_for_perplexity(*flag)]
         sizes = ["-c", length, "-b", length, "-ub", 1, "-t", self.threads]
         switches.append("--no-warmup")  # It would need a tokenizer's special tokens.
         files = ["-m", model, "--kl-divergence-base", base]
@@ -87,6 +95,14 @@ class LlamaBuild:
             raise Error("llama-perplexity printed no KL")
         _, _, kl, _, top1 = map(float, re.findall(r"(\S+) ±", row[1]))
         return kl, top1 / 100
+
+
+def _spelled_for_perplexity(name: str, value: int | str) -> list[str]:
+    if name == "-fa":
+        return [name, "on" if value else "off"]
+    if isinstance(value, str):
+        return [name, value]
+    return [name] if value else []
 
 
 def judged_positions(length: int) -> slice:

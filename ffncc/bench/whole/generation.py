@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +25,7 @@ from ffncc.bench.worker import ContenderWorker, Worker
 from ffncc.compiler.budget import quality
 from ffncc.ir import Array
 from ffncc.ir.model import Call, Model
+from ffncc.support.errors import Error
 from ffncc.support.options import Options
 from ffncc.support.units import format_seconds
 
@@ -117,7 +118,7 @@ class GenerationRace(ExitStack):
                 return None
             model = self._q8_0(build)
             time = partial(build.time, model, prompt=len(prompts[0]), count=count, passes=passes)
-            flags = _best_flags(build.likeliest_flags, time)
+            flags = _best_flags(build, time)
             if contender.name not in self._verdicts:
                 self._verdicts[contender.name] = _verdict(*build.divergence(model, flags, *self._base))
             setting = " ".join(f"{flag} {value}" for flag, value in flags.items())
@@ -180,12 +181,14 @@ def _verdict(kl: float, top1: float) -> Verdict:
     return Verdict(kl, None, {"kl": kl, "top1": top1})
 
 
-def _best_flags(likeliest: Flags, time: Callable[[Flags], list[float]]) -> Flags:
+def _best_flags(build: LlamaBuild, time: Callable[[Flags], list[float]]) -> Flags:
     """Flips each switch in turn, and keeps the flips that gain."""
-    best, least = likeliest, median(time(likeliest))
-    for name in likeliest:
-        if (seconds := median(time(flags := {**best, name: 1 - best[name]}))) < least:
-            best, least = flags, seconds
+    best = {name: likelier for name, (likelier, _) in build.switches.items()}
+    least = median(time(best))
+    for name, (_, other) in build.switches.items():
+        with suppress(Error):  # A build may not take this value with this model, or beside its other flags.
+            if (seconds := median(time(flags := best | {name: other}))) < least:
+                best, least = flags, seconds
     return best
 
 
