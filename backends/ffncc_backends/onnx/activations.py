@@ -55,7 +55,7 @@ class FormulaOps:
 def hidden_tails(graph: Graph) -> set[Node]:
     """The activations whose far negative tail is too small to count in any output.
 
-    That takes wide values, biases that leave the tail, and a sum with the residual stream on every way out.
+    That takes wide values, some unit outside the tail, and a sum with the residual stream on every way out.
     """
     stream: set[Node] = {next(iter(graph.inputs.values()))}
     for node in graph.nodes:
@@ -73,10 +73,25 @@ def hidden_tails(graph: Graph) -> set[Node]:
     return {
         node
         for node in hidden
-        if isinstance(node, Activation)
-        and node.width >= _WIDE
-        and not (isinstance(node.x, ir.Bias) and np.median(node.x.b.dense()) < _TAIL)
+        if isinstance(node, Activation) and node.width >= _WIDE and _leaves_the_tail(node.x)
     }
+
+
+def _leaves_the_tail(argument: Node) -> bool:
+    """Whether most biases are above the tail, and some unit stays so on the token that lowers them all most.
+
+    The residual stream hides nothing where it is tiny, and a norm still gives such a token the usual size.
+    """
+    product, bias = (argument.x, argument.b.dense()) if isinstance(argument, ir.Bias) else (argument, 0)
+    if not isinstance(product, ir.MatMul) or np.median(bias) < _TAIL:
+        return False
+    w, x = product.w, product.x.x if isinstance(product.x, ir.Dispatch) else product.x
+    gain = x.scale.dense() + x.unit_offset if isinstance(x, ir.Norm) and x.scale else 1
+    shift = x.bias.dense() if isinstance(x, ir.Norm) and x.bias else 0
+    pull = gain * sum(w.dense(np.float64, slab).sum(0) for slab in w.slabs())
+    token = shift - gain * pull / (np.sqrt(np.mean(pull**2)) or 1)
+    lowered = np.concatenate([w.dense(np.float64, slab) @ token for slab in w.slabs()])
+    return bool(np.all((lowered.reshape(w.shape[:-1]) + bias).max(-1) > _TAIL))
 
 
 def _usual_spelling(x: Value, function: str, slope: float) -> Value | None:

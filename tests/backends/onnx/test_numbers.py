@@ -116,6 +116,17 @@ def test_values_past_float16_survive_float16_weights(run):
     assert run(Block(1, core, "x").graph(), [[256], [66_560]]).tolist() == [[66_816], [66_560 * 261]]
 
 
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("gain", [1, 30])
+def test_a_tiny_token_that_the_norm_and_weights_send_into_the_tail_stays_accurate(run, function, gain):
+    rng, signs = np.random.default_rng(0), np.resize(np.float32([1, -1]), 64)
+    w1 = (signs + rng.normal(0, 0.1, (64, 64))) * (14 if function == "silu" else 5) / 64 / gain
+    norm = Normalizer("rms", 0, Weight("gamma", np.full(64, gain, np.float32)))
+    core = FeedForward(Dense(Weight("w1", w1.astype(np.float32))), identity("w2", 64), function)
+    graph, x = Block(64, core, "x", norm).graph(), -1e-6 * signs[None]
+    assert worst_error(run(graph, x), evaluate(graph, x)) < 1e-5
+
+
 def test_a_wide_block_whose_biases_hold_it_in_the_tail_stays_accurate(run):
     up = Dense(identity("w1", 64).weight, Weight("b1", np.full(64, -4.5, np.float32)))
     graph = Block(64, FeedForward(up, identity("w2", 64), "gelu"), "x").graph()
