@@ -7,7 +7,8 @@ is in the build's settings, so one driver serves every model.
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ffncc.runtime.abi import ModelSetting
+from ffncc.runtime.abi import LINE, WORD, ModelSetting
+from ffncc.support.integers import round_up
 from ffncc_backends.tvm.cpu.attention_layout import AttentionLayout
 
 JOB_BYTES = 4096  # at the start of a scratch
@@ -95,6 +96,11 @@ class TableCode:
     row_bytes: int
     scales_offset: int | None
     cold: bool
+
+    @property
+    def refine_scratch(self) -> int:
+        """A thread's bytes for refining logits: a word for each row, and the largest bound of each run."""
+        return round_up((WORD + 1) * self.rows + LINE, LINE)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from ffncc.backend import Schedule
 from ffncc.ir import Weight
 from ffncc.ir.model import Attend, Lookup, Model, Pool, Positions, Refine, Step
 from ffncc.ir.packing import Place, TablePlace, VectorPlace
-from ffncc.runtime.abi import LINE, WORD
+from ffncc.runtime.abi import LINE
 from ffncc.runtime.targets import Target
 from ffncc.support.integers import round_up
 from ffncc_backends.tvm.cpu import model_program as p
@@ -45,7 +45,7 @@ def lower_step(step: Step, model: Model, target: Target, schedule: Schedule, dec
                 "refinement",
                 places,
                 sizes,
-                (WORD + 1) * table.rows + LINE,
+                p.JOB_BYTES + table.refine_scratch,
             )
         case Pool():
             width = model.types[step.inputs[0]].width

@@ -10,6 +10,7 @@ from ffncc.runtime.abi import LINE, WORD, BlockField
 from ffncc.runtime.targets import Target
 from ffncc_backends.tvm.cpu.codegen.lookup import TableRow
 from ffncc_backends.tvm.cpu.codegen.texts import Texts
+from ffncc_backends.tvm.cpu.codegen.threads import TaskQueue, Threads
 from ffncc_backends.tvm.cpu.codegen.tile import prefetch
 from ffncc_backends.tvm.cpu.codegen.tir import (
     Expr,
@@ -25,7 +26,8 @@ from ffncc_backends.tvm.cpu.codegen.tir import (
     when,
 )
 from ffncc_backends.tvm.cpu.codegen.vectors import Vectors
-from ffncc_backends.tvm.cpu.model_program import GroupField, TableCode
+from ffncc_backends.tvm.cpu.model_program import JOB_BYTES, GroupField, TableCode
+from ffncc_backends.tvm.cpu.program import JobField
 
 _FIRST_FALL, _FALL_GROWTH = 3, 1.3  # in logits. The first is about a bound's margin.
 _MOST_FALLS = 40  # Then every word is computed.
@@ -34,13 +36,19 @@ _SCANNED = 64  # bounds whose largest is kept, so that a fall skips most of them
 
 def emit_refine(target: Target, code: TableCode) -> Module:
     module = Module()
-    v = Vectors(module, target)
-    with module.function("ffncc_run", 5) as [block, ports, texts, _, scratch], loop(texts) as text:
-        widths = code.width, code.rows, code.rows
-        rows = (let(module.word(ports, port) + text * (4 * width)) for port, width in enumerate(widths))
+    v, threads = Vectors(module, target), Threads(module, target)
+    with module.function("ffncc_work", 1) as [job], threads.seat(job) as seat:
+        block, ports = module.word(job, JobField.BLOCK), module.word(job, JobField.PORTS)
         table = module.word(block, BlockField.COLD_WEIGHTS if code.cold else BlockField.WEIGHTS)
-        refiner = _Refiner(v, code, table, scratch, *rows)
-        refiner.run(minimum(Texts(module, ports).fields[GroupField.BEST], code.rows))
+        texts, own = Texts(module, ports), let(job + JOB_BYTES + seat * code.refine_scratch)
+        with threads.default_floating_point(own), TaskQueue(threads, job).tasks(texts.count) as text:
+            widths = code.width, code.rows, code.rows
+            rows = (let(module.word(ports, port) + text * (4 * width)) for port, width in enumerate(widths))
+            _Refiner(v, code, table, own, *rows).run(minimum(texts.fields[GroupField.BEST], code.rows))
+    with module.function("ffncc_run", 5) as [block, ports, count, most_threads, job]:
+        module.set_word(job, JobField.BLOCK, block)
+        module.set_word(job, JobField.PORTS, ports)
+        threads.launch(job, minimum(count, most_threads))
     return module
 
 
