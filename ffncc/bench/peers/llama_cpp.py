@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -44,9 +45,13 @@ class LlamaBuild:
         self.version = str(folder)
 
     def _run(self, program: str, *arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-        command = [str(self.folder / program), *map(str, arguments)]
+        words = (each.absolute() if isinstance(each, Path) else each for each in arguments)
+        command = [str(self.folder / program), *map(str, words)]
         environment = _HUGE_PAGES | dict(os.environ)
-        done = subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)
+        with tempfile.TemporaryDirectory() as folder:  # Some builds leave a log where they run.
+            done = subprocess.run(
+                command, capture_output=True, errors="replace", cwd=folder, env=environment, check=False
+            )
         if check and done.returncode:
             last_words = done.stderr.strip().rpartition("\n")[2]
             raise Error(f"{program} ended with status {done.returncode}. {last_words}")
