@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffncc import ir
-from ffncc.ir import Activation, Graph, Node
+from ffncc.ir import Activation, Array, Graph, Node
 from ffncc.ir.activations import TANH_CUBIC, TANH_SCALE, activate, find_form
 from ffncc_backends.onnx.builder import Builder, Value
 
 # The usual spellings add 1 to an erf or a tanh, so below this argument they lose more than 1e-6 of
 # the result. The loss is under 1e-6 in absolute terms too, which any other term of a sum outweighs.
 _TAIL = -2.0
+_TINY = 0.1  # the root mean square of a stream below which that loss could pass the tolerance
 # From this many channels and hidden units on, no token has all of them near zero or in the tail by chance.
 _WIDE = 64
 # Every spelling is 0 at this argument times its slope. Holding it there keeps -inf * 0 from making NaN.
@@ -55,7 +56,7 @@ class FormulaOps:
 def hidden_tails(graph: Graph) -> set[Node]:
     """The activations whose far negative tail is too small to count in any output.
 
-    That takes wide values, some unit outside the tail, and a sum with the residual stream on every way out.
+    That takes wide values, units outside the tail, and a sum with the residual stream on every way out.
     """
     stream: set[Node] = {next(iter(graph.inputs.values()))}
     for node in graph.nodes:
@@ -73,25 +74,50 @@ def hidden_tails(graph: Graph) -> set[Node]:
     return {
         node
         for node in hidden
-        if isinstance(node, Activation) and node.width >= _WIDE and _leaves_the_tail(node.x)
+        if isinstance(node, Activation) and node.width >= _WIDE and _leaves_the_tail(graph, node.x)
     }
 
 
-def _leaves_the_tail(argument: Node) -> bool:
-    """Whether most biases are above the tail, and some unit stays so on the token that lowers them all most.
+def _leaves_the_tail(graph: Graph, argument: Node) -> bool:
+    """Whether enough units stay out of the tail, both on a zero token and on each expert's worst one.
 
     The residual stream hides nothing where it is tiny, and a norm still gives such a token the usual size.
     """
-    product, bias = (argument.x, argument.b.dense()) if isinstance(argument, ir.Bias) else (argument, 0)
-    if not isinstance(product, ir.MatMul) or np.median(bias) < _TAIL:
+    product = argument.x if isinstance(argument, ir.Bias) else argument
+    if not isinstance(product, ir.MatMul):
         return False
-    w, x = product.w, product.x.x if isinstance(product.x, ir.Dispatch) else product.x
-    gain = x.scale.dense() + x.unit_offset if isinstance(x, ir.Norm) and x.scale else 1
-    shift = x.bias.dense() if isinstance(x, ir.Norm) and x.bias else 0
-    pull = gain * sum(w.dense(np.float64, slab).sum(0) for slab in w.slabs())
-    token = shift - gain * pull / (np.sqrt(np.mean(pull**2)) or 1)
-    lowered = np.concatenate([w.dense(np.float64, slab) @ token for slab in w.slabs()])
-    return bool(np.all((lowered.reshape(w.shape[:-1]) + bias).max(-1) > _TAIL))
+    w, x = product.w, product.x
+    biases = argument.b.dense() if isinstance(argument, ir.Bias) else np.zeros(w.shape[:-1])
+    if np.median(biases) < _TAIL:
+        return False
+    if isinstance(x, ir.Quantize):
+        return True  # A rounded plan is measured on its sample, and promises no more.
+    if isinstance(x, ir.Dispatch):
+        x = x.x
+    if not isinstance(x, ir.Input | ir.Norm | ir.Residual):
+        return False
+    every, experts = w.slabs(), list(np.ndindex(w.shape[:-2]))
+    count = len(every) // len(experts)
+    for number, expert in enumerate(experts):
+        slabs = every[number * count :][:count]
+        token = _worst_token(graph, x, np.sum([w.dense(np.float64, slab).sum(0) for slab in slabs], 0))
+        arguments = np.concatenate([w.dense(np.float64, slab) @ token for slab in slabs]) + biases[expert]
+        # A pruned unit is at zero, where it gives nothing that could outweigh an error.
+        if np.count_nonzero(arguments[arguments > _TAIL]) < len(arguments) / _WIDE:
+            return False
+    return True
+
+
+def _worst_token(graph: Graph, x: Node, row_sum: Array) -> Array:
+    """Of the values that `x` has beside a tiny stream, the one whose product with a sum of rows is least."""
+
+    def against(vector: Array) -> Array:
+        return np.asarray(-vector / (np.sqrt(np.mean(vector**2)) or 1))
+
+    if not isinstance(x, ir.Norm) or any(isinstance(reader, ir.Residual) for reader in graph.readers[x]):
+        return _TINY * against(row_sum)  # It is the stream itself.
+    gain = x.scale.dense() + x.unit_offset if x.scale else 1
+    return np.asarray(gain * against(gain * row_sum) + (x.bias.dense() if x.bias else 0))
 
 
 def _usual_spelling(x: Value, function: str, slope: float) -> Value | None:

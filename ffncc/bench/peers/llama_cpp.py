@@ -17,18 +17,19 @@ from ffncc.ir import Array
 from ffncc.support.errors import Error, InputError, UnsupportedError
 
 Flags = Mapping[str, int | str]
+Switches = Mapping[str, tuple[int | str, int | str]]
 
 _PROGRAMS = ("llama-bench", "llama-perplexity", "llama-quantize")
 # The switches that are tried both ways where a build has them, the likelier value first.
-_SWITCHES: dict[str, tuple[int | str, int | str]] = {
+_SWITCHES: Switches = {
     "-fa": (1, 0),  # flash attention
     "-rtr": (1, 0),  # repacking the weights at load
     "-mqkv": (0, 1),  # one matrix for q, k and v
     "-lm": ("none", "auto"),  # reading the weights, or mapping their file
     "-ctk": ("f16", "q8_0"),  # the cached keys' format
 }
-# Its weights then lie in huge pages, as ffncc's do, and it generates up to a fifth faster.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# With this tunable a build's weights lie in huge pages, as ffncc's do, and it generates up to a fifth faster.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _LOG_RANGE, _LOG_STEPS = 24, 65535  # of a row in llama-perplexity's file of log-probabilities
 
 
@@ -47,7 +48,7 @@ class LlamaBuild:
     def _run(self, program: str, *arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
         words = (each.absolute() if isinstance(each, Path) else each for each in arguments)
         command = [str(self.folder / program), *map(str, words)]
-        environment = _HUGE_PAGES | dict(os.environ)
+        environment = {**os.environ, "GLIBC_TUNABLES": f"{_HUGE_PAGES}:{os.getenv('GLIBC_TUNABLES', '')}"}
         with tempfile.TemporaryDirectory() as folder:  # Some builds leave a log where they run.
             done = subprocess.run(
                 command, capture_output=True, errors="replace", cwd=folder, env=environment, check=False
@@ -62,7 +63,7 @@ class LlamaBuild:
         return set(re.findall(r"^\s+(-\w+)", self._run("llama-bench", "--help", check=False).stdout, re.M))
 
     @property
-    def switches(self) -> dict[str, tuple[int | str, int | str]]:
+    def switches(self) -> Switches:
         return {name: values for name, values in _SWITCHES.items() if name in self._options}
 
     def quantize(self, exact: Path, path: Path) -> None:

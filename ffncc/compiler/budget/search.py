@@ -35,9 +35,9 @@ _WORTHWHILE = 0.02  # of the time, which another round must promise
 _ROUNDS = 4
 # Gains measured at 8 bits can be far too low for 4. So a round that fails with fewer than these bars them.
 _TRUSTED_BITS = 6
-# After a failed check, each next plan has this share of the first one's variance, and the finest formats in
-# this share of the layers, from the front. The gains cannot see a rare input on which the later layers
-# magnify an early error many times, as when a token is on the edge of becoming an attention sink.
+# The plans that follow a failed check. Each is (its share of the first plan's variance, the depth up to which
+# it has the finest formats). The gains cannot see a rare input on which the later layers magnify an early
+# error many times, as when a token is on the edge of becoming an attention sink. A mean hardly notices those.
 _WIDENINGS = (0.6, 0), (0.6, 1 / 3), (0.6, 1)
 _MEAN_WIDENINGS = (0.8, 0), (0.55, 0), (0.55, 1)
 _SPLITS = 4  # of the layers, to measure their gains
@@ -140,10 +140,14 @@ class _Search(Generic[Piece, Built]):
         yield self._try("Compiling", {})
 
     def _finest_front(self, choices: Choices, depth: float) -> Choices:
-        """The choices, but with the finest alternative for those in the first `depth` of the layers."""
+        """The choices, but with the finest alternative for those in the first `depth` of the layers.
+
+        One whose finest has 8 bits, as an encoder's attention does, stays exact there.
+        """
         layers = sorted({decision.layer for decision in self.start})
         front = layers[: math.ceil(depth * len(layers))]
-        return {d: d.alternatives[0] if d.layer in front else each for d, each in choices.items()}
+        finest = {d: d.alternatives[0] for d in choices if d.layer in front and d.alternatives[0].bits > 8}
+        return {d: each for d, each in choices.items() if d.layer not in front} | finest
 
     def _best(self) -> _Round[Built] | None:
         if not self.start:

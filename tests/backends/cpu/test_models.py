@@ -279,6 +279,17 @@ def test_scratch_holds_no_values_for_cached_tokens_and_no_logits_for_each_token(
     assert late - first < 600 * 1024  # A key has its own 70 + 70 numbers, and a score for 24 queries.
 
 
+def test_a_shortlists_logits_depend_on_no_other_text_and_no_thread(scratch_sizes):
+    model, _ = shortlisted()
+
+    def logits(kernel, ids):
+        return kernel.next_logits(Batch.of(ids), [kernel.new_cache() for _ in ids], 7)
+
+    ids, alone = texts([1, 3, 1, 2, 5, 1, 1]), built(model, threads=1)
+    expected = np.concatenate([logits(alone, [text]) for text in ids])
+    np.testing.assert_array_equal(logits(built(model, threads=5), ids), expected)
+
+
 def test_scratch_grows_in_proportion_to_a_long_text(scratch_sizes):
     model = attention_model(causal=True)
     model = dataclasses.replace(model, interface=dataclasses.replace(model.interface, max_length=8192))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ffncc
-from ffncc.ir import Activation, Graph, Input, MatMul, Residual, Weight
+from ffncc.ir import Activation, Graph, Input, MatMul, Residual, Routing, Weight
 from ffncc.ir.activations import FUNCTIONS
-from ffncc.ir.block import Block, Dense, FeedForward, Normalizer
+from ffncc.ir.block import Block, Dense, FeedForward, Mixture, Normalizer
 from ffncc.ir.reference import evaluate
 from tests.blocks import FORMS, make_graph, make_inputs, worst_error
 from tests.frontends.onnx.models import run_file
@@ -117,12 +117,17 @@ def test_values_past_float16_survive_float16_weights(run):
 
 
 @pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu"])
-@pytest.mark.parametrize("gain", [1, 30])
-def test_a_tiny_token_that_the_norm_and_weights_send_into_the_tail_stays_accurate(run, function, gain):
+@pytest.mark.parametrize("kind", ["dense", "pruned", "experts"])
+def test_a_tiny_token_that_the_norm_and_weights_send_into_the_tail_stays_accurate(run, function, kind):
     rng, signs = np.random.default_rng(0), np.resize(np.float32([1, -1]), 64)
-    w1 = (signs + rng.normal(0, 0.1, (64, 64))) * (14 if function == "silu" else 5) / 64 / gain
-    norm = Normalizer("rms", 0, Weight("gamma", np.full(64, gain, np.float32)))
-    core = FeedForward(Dense(Weight("w1", w1.astype(np.float32))), identity("w2", 64), function)
+    w1 = (signs + rng.normal(0, 0.1, (64, 64))) * (14 if function == "silu" else 5) / 64 / 30
+    w1[: 32 * (kind == "pruned")], w2 = 0, np.eye(64)
+    if kind == "experts":
+        w1, w2 = np.stack([w1, -w1]), np.stack([w2, w2])
+    core = FeedForward(*(Dense(Weight(n, np.float32(w))) for n, w in [("w1", w1), ("w2", w2)]), function)
+    if kind == "experts":
+        core = Mixture(Dense(Weight("router", np.stack([-signs, signs]))), Routing(1), core)
+    norm = Normalizer("rms", 0, Weight("gamma", np.full(64, 30, np.float32)))
     graph, x = Block(64, core, "x", norm).graph(), -1e-6 * signs[None]
     assert worst_error(run(graph, x), evaluate(graph, x)) < 1e-5
 

@@ -99,7 +99,7 @@ class TableCode:
 
     @property
     def refine_scratch(self) -> int:
-        """A thread's bytes for refining logits: a word for each row, and the largest bound of each run."""
+        """A thread's bytes for refining logits: for each row, a word to list it and a byte for maxima."""
         return round_up((WORD + 1) * self.rows + LINE, LINE)
 
 
