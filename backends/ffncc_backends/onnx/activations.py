@@ -1,6 +1,7 @@
 """Activations in ONNX: the IR's own formulas, or the usual spelling where that is accurate enough."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,12 @@ _WIDE = 64
 _FLOOR = -200.0
 # These make nothing large of a small error in an operand.
 _CARRIERS = ir.MatMul | ir.Bias | ir.Scale | ir.Multiply | ir.Residual | ir.Combine | ir.Rotate | ir.Quantize
+_USUAL_SPELLINGS: dict[str, Callable[[Value, float], Value]] = {
+    "gelu": lambda x, _: x * ((x / math.sqrt(2)).op("Erf") + 1) * 0.5,
+    "gelu_tanh": lambda x, _: x * 0.5 * (((x + x.op("Pow", 3) * TANH_CUBIC) * TANH_SCALE).op("Tanh") + 1),
+    "silu": lambda x, _: x * x.op("Sigmoid"),
+    "quick_gelu": lambda x, slope: x * (x * slope).op("Sigmoid"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class FormulaOps:
 
 
 def hidden_tails(graph: Graph) -> set[Node]:
-    """The activations whose far negative tail is too small to count in any output.
+    """The activations that have a usual spelling, and whose far tail is too small to count in any output.
 
     That takes wide values, units outside the tail, and a sum with the residual stream on every way out.
     """
@@ -74,7 +81,10 @@ def hidden_tails(graph: Graph) -> set[Node]:
     return {
         node
         for node in hidden
-        if isinstance(node, Activation) and node.width >= _WIDE and _leaves_the_tail(graph, node.x)
+        if isinstance(node, Activation)
+        and node.function in _USUAL_SPELLINGS
+        and node.width >= _WIDE
+        and _leaves_the_tail(graph, node.x)
     }
 
 
@@ -120,20 +130,6 @@ def _worst_token(graph: Graph, x: Node, row_sum: Array) -> Array:
     return np.asarray(gain * against(gain * row_sum) + (x.bias.dense() if x.bias else 0))
 
 
-def _usual_spelling(x: Value, function: str, slope: float) -> Value | None:
-    x = x.op("Max", _FLOOR / slope)
-    match function:
-        case "gelu":
-            return x * ((x / math.sqrt(2)).op("Erf") + 1) * 0.5
-        case "gelu_tanh":
-            return x * 0.5 * (((x + x.op("Pow", 3) * TANH_CUBIC) * TANH_SCALE).op("Tanh") + 1)
-        case "silu":
-            return x * x.op("Sigmoid")
-        case "quick_gelu":
-            return x * (x * slope).op("Sigmoid")
-    return None
-
-
 def lower_activation(x: Value, node: Activation, tail_is_hidden: bool) -> Value:
     form, slope = find_form(node.function, node.form), float(node.slope or 1)
     function = form.function if form else node.function
@@ -141,11 +137,7 @@ def lower_activation(x: Value, node: Activation, tail_is_hidden: bool) -> Value:
         return x.op("Tanh")
     if function == "leaky_relu":
         return x.op("LeakyRelu", alpha=slope)
-    if (
-        tail_is_hidden
-        and form is find_form(function, None)
-        and (spelt := _usual_spelling(x, function, slope))
-    ):
-        return spelt
+    if tail_is_hidden and form is find_form(function, None):
+        return _USUAL_SPELLINGS[function](x.op("Max", _FLOOR / slope), slope)
     result: Value = activate(FormulaOps(x.builder), x, node.function, node.form, node.slope)
     return result
