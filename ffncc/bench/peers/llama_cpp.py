@@ -51,7 +51,13 @@ class LlamaBuild:
         environment = {**os.environ, "GLIBC_TUNABLES": f"{_HUGE_PAGES}:{os.getenv('GLIBC_TUNABLES', '')}"}
         with tempfile.TemporaryDirectory() as folder:  # Some builds leave a log where they run.
             done = subprocess.run(
-                command, capture_output=True, errors="replace", cwd=folder, env=environment, check=False
+                command,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                cwd=folder,
+                env=environment,
+                check=False,
             )
         if check and done.returncode:
             last_words = done.stderr.strip().rpartition("\n")[2]
