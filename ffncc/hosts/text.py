@@ -179,11 +179,6 @@ def _split_by_line(pieces: Sequence[tuple[_Line, Encoding]]) -> tuple[list[list[
     return parts, [len(parts[0]), len(parts[1]), len(unseen)]
 
 
-def text_batch(path: AnyPath, tokenizer: Tokenizer, longest: int = LONGEST) -> PaddedBatch:
-    """Draws one batch from a file, for a model that takes any shape."""
-    return TextSample.from_file(path, tokenizer).batch(longest)
-
-
 def is_text(sample: object) -> bool:
     """Tells whether a sample is a list of texts, or of pairs of texts."""
 

@@ -3,7 +3,7 @@ import pytest
 from tokenizers import processors
 
 import ffncc
-from ffncc.hosts.text import TextSample, open_tokenizer, text_batch
+from ffncc.hosts.text import TextSample, open_tokenizer
 from tests.tiny_text import LINES, WORDS, write_tokenizer
 
 
@@ -14,7 +14,7 @@ def tokenizer(tmp_path):
 
 def batch_of(tmp_path, tokenizer, content):
     (tmp_path / "text.txt").write_bytes(content)
-    return text_batch(tmp_path / "text.txt", tokenizer)
+    return TextSample.from_file(tmp_path / "text.txt", tokenizer).batch()
 
 
 def test_every_word_of_a_short_file_is_in_the_batch_with_its_id(tmp_path, tokenizer):
